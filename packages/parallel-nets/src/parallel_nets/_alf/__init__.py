@@ -1,0 +1,1 @@
+"""ALF's layers and networks. Each parallel form is an `Ensemble` of the single form."""

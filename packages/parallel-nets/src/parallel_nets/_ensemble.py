@@ -1,0 +1,181 @@
+"""n modules of one architecture as one module."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from parallel_nets import _editing
+from parallel_nets._engine import Engine, Plan
+from parallel_nets._loop import Stack, run_loop
+from parallel_nets._nests import map_leaves, map_tensors
+from parallel_nets._routing import route_rows
+from parallel_nets._selection import Selection, as_index, as_indices
+from parallel_nets._stacked import StackedLayer, stack_into
+from parallel_nets._twins import Members, plain_copy
+
+if TYPE_CHECKING:
+    from parallel_nets.optim._base import MemberOptimizer
+
+
+class PerMember:
+    """Marks a tensor `[B, n, ...]`, or a nest of them, as holding an input for each member."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerMember({self.value!r})"
+
+
+class Ensemble(StackedLayer):
+    """Copies of `members`, run together.
+
+    `ensemble(x)` equals `torch.stack([member(x) for member in members], dim=1)`, leaf by leaf.
+    """
+
+    _forced_loop: ClassVar[str | None] = None
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
+        nn.Module.__init__(self)
+        self._stack(members)
+
+    def _stack(self, members: Iterable[nn.Module]) -> None:
+        if isinstance(members, nn.Sequential) or not isinstance(members, Iterable):
+            raise TypeError(f"members must be a list of modules, got a {type(members).__name__}")
+        modules = list(members)
+        if not modules:
+            raise ValueError("members must hold at least one module, got none")
+        self._size = len(modules)
+        self._engine = Engine()
+        stack_into(self, modules)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(None, args, kwargs)
+
+    def subset(self, indices: Sequence[int] | Tensor) -> "Subset":
+        """A live view of some members. Only they are computed, and gradients reach the ensemble."""
+        return Subset(self, as_indices(indices, self._size))
+
+    def route(self, index: Sequence[int] | Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Sends row b of every tensor argument through member `index[b]`. Outputs are [B, ...]."""
+        return route_rows(self, index, args, kwargs)
+
+    def member(self, i: int) -> nn.Module:
+        """A plain copy of member `i`, of the original class."""
+        return plain_copy(self, as_index(i, self._size, "i"))
+
+    def plan(self) -> Plan:
+        """How each layer is run in the current mode, and why."""
+        return self._engine.plan(self, self._forced_loop)
+
+    def init_members(self, fn: Callable[[nn.Module], object]) -> Self:
+        """Does `member.apply(fn)` for each member in turn."""
+        _editing.init_members(self, fn)
+        return self
+
+    def lerp_(self, source: "Ensemble", tau: float) -> Self:
+        """Moves every parameter the fraction `tau` towards `source`'s, and copies the buffers."""
+        if not isinstance(source, Ensemble):
+            raise TypeError(f"source must be an Ensemble, got {type(source).__name__}")
+        _editing.lerp(self, source, tau)
+        return self
+
+    def set_member(
+        self, i: int, module: nn.Module, optimizer: "MemberOptimizer | None" = None
+    ) -> Self:
+        """Replaces member `i` by a copy of `module`, and clears its state in `optimizer`."""
+        _editing.set_member(self, as_index(i, self._size, "i"), module, optimizer)
+        return self
+
+    def select_(
+        self, indices: Sequence[int] | Tensor, optimizer: "MemberOptimizer | None" = None
+    ) -> Self:
+        """Keeps the members `indices`, in that order. Repeating an index clones its member."""
+        _editing.select(self, as_indices(indices, self._size), optimizer)
+        return self
+
+    def extra_repr(self) -> str:
+        kind = f"{self._size} x {self._blueprint.kind.__name__}"
+        return ", ".join(filter(None, (kind, super().extra_repr())))
+
+    def _resized(self, size: int) -> None:
+        self._size = size
+
+    def _mark(self, n: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The arguments of one member's `forward`, with each per-member tensor as a `Stack`."""
+        if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+            return args, kwargs
+
+        def mark(leaf: Any) -> Any:
+            if not isinstance(leaf, PerMember):
+                return leaf
+            return map_leaves(lambda x: None if x is None else as_stack(x, n), leaf.value)
+
+        return map_leaves(mark, args), map_leaves(mark, kwargs)
+
+    def _mark_rows(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The same for `route`, where nothing has a member axis."""
+        return self._mark(self._size, args, kwargs)
+
+    def _call(self, indices: list[int] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._compute(Members(range(self._size)), indices, args, kwargs)
+
+    def _compute(
+        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        n = self._size if indices is None else len(indices)
+
+        def batch_first(y: Tensor) -> Tensor:
+            if y.shape[0] != n:
+                y = y.expand(n, *y.shape[1:])
+            return (y.transpose(0, 1) if y.ndim > 1 else y).contiguous()
+
+        return map_tensors(batch_first, self._run(everyone, indices, *self._mark(n, args, kwargs)))
+
+    def _run(
+        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The outputs for marked arguments, with a leading member axis of size n or 1."""
+        if indices is not None:
+            selection = Selection(self._engine.layers(self), indices, everyone)
+            output = self._run(selection.members, None, args, kwargs)
+            selection.write_back()
+            return output
+        if self._forced_loop:
+            return run_loop(self, everyone, self._size, args, kwargs)
+        return self._engine.run(self, everyone, self._size, args, kwargs)
+
+
+def as_stack(tensor: Any, n: int, name: str = "a PerMember input") -> Stack:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor or a nest of them, got {type(tensor).__name__}")
+    axis = min(tensor.ndim - 1, 1)
+    if axis < 0 or tensor.shape[axis] != n:
+        raise ValueError(
+            f"{name} must have shape [B, {n}, ...] for {n} members, got {list(tensor.shape)}"
+        )
+    return Stack(tensor.transpose(0, axis))
+
+
+class Subset:
+    """Some members of an ensemble, called like the ensemble."""
+
+    def __init__(self, ensemble: Ensemble, indices: list[int]) -> None:
+        self._ensemble, self._indices, self._size = ensemble, indices, len(ensemble)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._ensemble._size != self._size:
+            raise RuntimeError(
+                f"this subset was taken from {self._size} members, and the ensemble now has "
+                f"{self._ensemble._size}; call subset() again"
+            )
+        return self._ensemble._call(self._indices, args, kwargs)
