@@ -1,0 +1,57 @@
+// Loops over one batch of ids or gradients. Their twins are in _plain.py.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "random.h"
+
+namespace param_store {
+
+// Writes the distinct ids [count] in order of first appearance, and for each id its place among
+// them to inverse [count]. Returns how many there are.
+inline size_t unique(const int64_t* ids, size_t count, int64_t* distinct, int64_t* inverse) {
+  int bits = 4;
+  while ((size_t{1} << bits) < 2 * count) ++bits;
+  const size_t mask = (size_t{1} << bits) - 1;
+  std::vector<uint32_t> places(mask + 1);  // a place plus one
+  size_t found = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t id = ids[i];
+    size_t at = draw(id, 1) >> (64 - bits);
+    while (places[at] && distinct[places[at] - 1] != id) at = (at + 1) & mask;
+    if (!places[at]) {
+      distinct[found] = id;
+      places[at] = ++found;
+    }
+    inverse[i] = places[at] - 1;
+  }
+  return found;
+}
+
+// out[targets[i]] += rows[i / group] in order of i, from zero. out is [out_count, dim], targets
+// [count] and rows [count / group, dim].
+template <class T>
+void sum_rows(const T* rows, const int64_t* targets, size_t count, size_t group, size_t dim, T* out,
+              size_t out_count) {
+  std::fill_n(out, out_count * dim, T{0});
+  for (size_t start = 0; start < count; start += group, rows += dim) {
+    for (size_t i = start; i < start + group; ++i) {
+      T* __restrict sum = out + targets[i] * dim;
+      const T* __restrict row = rows;
+      for (size_t j = 0; j < dim; ++j) sum[j] += row[j];
+    }
+  }
+}
+
+template <class T>
+bool all_finite(const T* values, size_t count) {
+  int bad = 0;
+  for (size_t i = 0; i < count; ++i)
+    bad |= !(std::fabs(values[i]) <= std::numeric_limits<T>::max());
+  return !bad;
+}
+
+}  // namespace param_store

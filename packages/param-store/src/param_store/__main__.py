@@ -1,0 +1,3 @@
+from param_store._cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""Which changes a shard holds: enough to apply a retry once, and to notice a loss.
+
+Changes are numbered from 1, and each run of a shard has a random name. A *mark* is the run and
+number of the latest change. Replies carry the mark, and requests the highest that their client
+has seen. A shard holds a mark if it holds that run's changes up to that number.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_MAX_REMEMBERED = 2**16  # clients, and runs
+
+
+@dataclass
+class History:
+    number: int = 0
+    runs: dict[str, int] = field(default_factory=dict)  # each one's last change, oldest run first
+    clients: dict[str, int] = field(default_factory=dict)  # each one's last sequence number
+
+    @property
+    def mark(self) -> list[Any]:
+        return [next(reversed(self.runs), ""), self.number]
+
+    def holds(self, run: str, number: int) -> bool:
+        return self.runs.get(run, 0) >= number
+
+    def has_applied(self, header: dict[str, Any]) -> bool:
+        return "client" in header and self.clients.get(header["client"], 0) >= header["sequence"]
+
+    def advance(self, run: str, header: dict[str, Any]) -> None:
+        self.number += 1
+        _remember(self.runs, run, self.number)
+        if "client" in header:
+            _remember(self.clients, header["client"], header["sequence"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "number": self.number,
+            "runs": list(self.runs.items()),
+            "clients": list(self.clients.items()),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "History":
+        return cls(data["number"], dict(data["runs"]), dict(data["clients"]))
+
+
+def _remember(recent: dict[str, int], key: str, value: int) -> None:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > _MAX_REMEMBERED:
+        del recent[next(iter(recent))]

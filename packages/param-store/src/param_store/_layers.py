@@ -1,0 +1,202 @@
+"""Embedding layers whose rows live in a store.
+
+A call pulls each distinct id once. Its backward leaves those ids and their summed gradients on
+the layer, where `StoreOptimizer` finds them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from param_store import _backend, _tensors
+from param_store._client import Pull
+from param_store._handles import Table
+from param_store._hashing import Array
+from param_store._settings import integer
+
+
+class Lookup(NamedTuple):
+    """The rows that one call needs, and where each of its ids finds its row."""
+
+    pull: Pull
+    places: Tensor  # shaped like the ids; padding points one past the last row
+    padded: bool
+
+
+class _Pulled(torch.autograd.Function):
+    """Joins pulled rows to the graph, through a scalar that stands for the table."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, layer: "StoreLayer", ids: Array, rows: Array) -> Tensor:
+        ctx.layer, ctx.ids = layer, ids
+        # Gradients of repeated ids are summed in float32 even where the rows are bfloat16.
+        return _tensors.to_tensor(rows).to(torch.float64 if rows.itemsize == 8 else torch.float32)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ctx.layer._pending.append((ctx.ids, _tensors.to_array(grad)))
+        return None, None, None, None
+
+
+class _SumOfRows(torch.autograd.Function):
+    """rows[places].sum(1) on the CPU, for places [n, group]. torch's own backward is slower."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.count, ctx.places = len(rows), places
+        if places.shape[1] == 1:
+            return rows.index_select(0, places.view(-1))
+        return functional.embedding_bag(places, rows.detach(), mode="sum")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        targets, group = ctx.places.view(-1).numpy(), ctx.places.shape[1]
+        sums = _backend.sum_rows(_tensors.to_array(grad), targets, ctx.count, group)
+        return torch.from_numpy(sums), None
+
+
+class StoreLayer(nn.Module):
+    _like: Tensor
+
+    def __init__(self, table: Table, padding_idx: int | None) -> None:
+        super().__init__()
+        if not isinstance(table, Table):
+            raise TypeError(f"table must come from store.table(...), got {table!r}")
+        self.table = table
+        self.padding_idx = (
+            None if padding_idx is None else integer(padding_idx, "padding_idx", -(2**63))
+        )
+        self._anchor = torch.zeros((), device="cpu", requires_grad=not table._client.read_only)
+        self._pending: list[tuple[Array, Array]] = []
+        # Empty, but `module.to(dtype)` changes it, and so the dtype of the output.
+        self.register_buffer("_like", torch.empty(0, dtype=table.dtype), persistent=False)
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._pending.clear()
+
+    def _lookup(self, ids: Tensor) -> Lookup:
+        if not isinstance(ids, Tensor):
+            raise TypeError(f"input must be a tensor of ids, got {type(ids).__name__}")
+        array = _tensors.id_array(ids, "input")
+        distinct, places = _backend.unique(array.reshape(-1))
+        padded = self.padding_idx is not None and bool((distinct == self.padding_idx).any())
+        if padded:
+            place = int(np.argmax(distinct == self.padding_idx))
+            distinct = np.delete(distinct, place)
+            places = np.where(places == place, len(distinct), places - (places > place))
+        pull = Pull(self.table._settings, distinct, self.training)
+        return Lookup(pull, torch.from_numpy(places).view(array.shape).to(ids.device), padded)
+
+    def _rows(self, lookup: Lookup, pulled: Array | None) -> Tensor:
+        if pulled is None:
+            (pulled,) = self.table._client.pull([lookup.pull])
+        rows: Tensor = _Pulled.apply(self._anchor, self, lookup.pull.ids, pulled)
+        rows = rows.to(lookup.places.device)
+        return functional.pad(rows, (0, 0, 0, 1)) if lookup.padded else rows
+
+    def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _call(self, ids: Tensor, *args: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            output: Tensor = torch.compiler.disable(self._call)(ids, *args)
+            return output
+        return self._output(self._lookup(ids), None, *args)
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, dim={self.table.dim}"
+
+
+class Embedding(StoreLayer):
+    """`nn.Embedding` over every int64. `padding_idx` is an id that gives zeros and has no row."""
+
+    def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
+        super().__init__(table, padding_idx)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._call(input)
+
+    def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
+        if args:
+            raise TypeError(f"an Embedding takes only ids, got {len(args)} more arguments")
+        rows, places = self._rows(lookup, pulled), lookup.places
+        if rows.is_cpu:
+            output: Tensor = _SumOfRows.apply(rows, places.view(-1, 1))
+            return output.view(*places.shape, rows.shape[1]).to(self._like.dtype)
+        return functional.embedding(places, rows).to(self._like.dtype)
+
+
+class EmbeddingBag(StoreLayer):
+    """`nn.EmbeddingBag` over every int64. `padding_idx` is an id that no bag counts."""
+
+    def __init__(
+        self,
+        table: Table,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__(table, padding_idx)
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._call(input, offsets, per_sample_weights)
+
+    def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
+        offsets, weights = (*args, None, None)[:2]
+        places = lookup.places
+        self._check(places, offsets, weights)
+        rows = self._rows(lookup, pulled)
+        plain = offsets is None and weights is None and not lookup.padded
+        if plain and rows.is_cpu and self.mode != "max":
+            output: Tensor = _SumOfRows.apply(rows, places)
+            return (output / places.shape[1] if self.mode == "mean" else output).to(
+                self._like.dtype
+            )
+        return functional.embedding_bag(
+            places,
+            rows,
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=None if weights is None else weights.to(rows.dtype),
+            include_last_offset=self.include_last_offset and offsets is not None,
+            padding_idx=len(rows) - 1 if lookup.padded else None,
+        ).to(self._like.dtype)
+
+    def _check(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
+        if ids.ndim != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
+            raise ValueError(
+                "input must be [bags, 1 or more ids] without offsets, or [ids] with them, "
+                f"got {list(ids.shape)} {'without' if offsets is None else 'with'} offsets"
+            )
+        if offsets is not None:
+            starts = _tensors.id_array(offsets, "offsets")
+            if starts.ndim != 1 or starts[:1].any() or (np.diff(starts, append=len(ids)) < 0).any():
+                raise ValueError(f"offsets must rise from 0 to at most {len(ids)}, got {offsets}")
+        if weights is not None and (self.mode != "sum" or weights.shape != ids.shape):
+            raise ValueError(
+                f"per_sample_weights need mode 'sum' and shape {list(ids.shape)}, "
+                f"got {self.mode!r} and {list(weights.shape)}"
+            )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

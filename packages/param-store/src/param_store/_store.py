@@ -1,0 +1,194 @@
+"""`connect`, and the store that it returns."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from param_store import _grpc_transport, _tensors, _transfer
+from param_store._client import Client
+from param_store._elasticdl import checkpoint as elasticdl_checkpoint
+from param_store._grpc_transport import GrpcTransport, PathLike
+from param_store._handles import Dense, Table
+from param_store._optimizers import RowOptimizer, optimizer_from_json, real
+from param_store._settings import Settings, check_name, dense_dim
+from param_store._transport import LocalTransport, Transport
+from spec_core import dtype_info
+
+
+def connect(
+    addresses: Sequence[str] | str | None = None,
+    *,
+    token: str | None = None,
+    timeout: float = 30.0,
+    read_only: bool = False,
+    tls_ca: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+) -> "Store":
+    """A new store in this process, or with `addresses` the one on those shards, in order.
+
+    `timeout` is how many seconds a shard may stay unreachable before a call fails.
+    """
+    timeout = real(timeout, "timeout", low=1e-3, below=1e8)
+    transport: Transport
+    if addresses is None:
+        if read_only or any(option is not None for option in (token, tls_ca, tls_cert, tls_key)):
+            raise ValueError("token, read_only and the tls options need addresses, got none")
+        transport = LocalTransport()
+    else:
+        addresses = [addresses] if isinstance(addresses, str) else list(addresses)
+        if not addresses:
+            raise ValueError("addresses must name a shard, or be None for a store in this process")
+        tls = _grpc_transport.credentials(tls_ca, tls_cert, tls_key)
+        transport = GrpcTransport(addresses, token, timeout, tls)
+    client = Client(transport, read_only=read_only)
+    try:
+        client.refresh()
+    except BaseException:
+        client.close()
+        raise
+    return Store(client)
+
+
+class Store:
+    """Tables and dense parameters, in this process or on shards. Thread-safe."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def table(
+        self,
+        name: str,
+        dim: int | None = None,
+        optimizer: RowOptimizer | None = None,
+        initializer: str | float | None = None,
+        seed: int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        init_scale: float | None = None,
+        admit_after: int | None = None,
+        max_idle_steps: int | None = None,
+        max_rows: int | None = None,
+    ) -> Table:
+        """Makes a table, or attaches to one. What is given must agree with an existing table.
+
+        A new table needs `dim`. It defaults to `optim.SGD()`, "uniform" within 0.05, seed 0 and
+        float32, admits every id at once, and evicts none.
+        """
+        options: dict[str, Any] = {
+            "dim": dim,
+            "optimizer": optimizer,
+            "initializer": initializer,
+            "seed": seed,
+            "dtype": None if dtype is None else dtype_info(dtype).name,
+            "init_scale": init_scale,
+            "admit_after": admit_after,
+            "max_idle_steps": max_idle_steps,
+            "max_rows": max_rows,
+        }
+        given = {key: value for key, value in options.items() if value is not None}
+        if init_scale is not None and initializer not in (None, *_SCALED):
+            raise ValueError(f"init_scale needs an initializer in {_SCALED}, got {initializer!r}")
+        with self._client.changing:
+            known = self._find(name, dense=False, required=dim is None)
+            settings = Settings(name, **given) if known is None else _agreed(known, given)
+            # Defining is repeatable, and completes a table whose maker reached only some shards.
+            if known is None or any(name not in s["tables"] for s in self._client.describe()):
+                self._client.define(settings)
+            self._client.settings[name] = settings
+        return Table(self._client, name)
+
+    def dense(self, name: str, value: Any = None, optimizer: RowOptimizer | None = None) -> Dense:
+        """Makes a dense parameter that starts at `value`, or attaches to one and keeps its value."""
+        given: dict[str, Any] = {} if optimizer is None else {"optimizer": optimizer}
+        with self._client.changing:
+            known = self._find(name, dense=True, required=value is None)
+            if value is not None:
+                tensor = _tensors.as_tensor(value, "value").cpu()
+                shape = tuple(tensor.shape)
+                given |= {"shape": shape, "dim": dense_dim(shape)}
+                given["dtype"] = dtype_info(tensor.dtype).name
+                if known is None:
+                    settings = Settings(name, initializer="zeros", sharding="name", **given)
+                    rows = _tensors.to_array(tensor).reshape(-1, settings.dim)
+                    self._client.define_dense(settings, rows)
+                    self._find(name, dense=True, required=True)
+            _agreed(self._client.settings[name], given)
+        return Dense(self._client, name)
+
+    def _find(self, name: str, *, dense: bool, required: bool) -> Settings | None:
+        check_name(name)
+        self._client.refresh()
+        known = self._client.settings.get(name)
+        kind, argument = ("dense parameter", "value") if dense else ("table", "dim")
+        if known is None and required:
+            raise KeyError(
+                f"there is no {kind} {name!r}, and making one needs {argument}; "
+                f"the store has {sorted(self._client.settings)}"
+            )
+        if known is not None and (known.shape is not None) != dense:
+            raise ValueError(f"{known.label} already exists, so it cannot be a {kind}")
+        return known
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """For each name: `rows`, `step`, `waiting`, `evicted_idle` and `evicted_full`."""
+        return {
+            name: {key: value for key, value in table.items() if key != "settings"}
+            for name, table in self._client.refresh()["tables"].items()
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint to the directory `path` on this machine, atomically."""
+        _transfer.save(self._client, Path(path))
+
+    def load(
+        self, path: PathLike | Sequence[PathLike], *, optimizer: RowOptimizer | None = None
+    ) -> None:
+        """Replaces everything with a checkpoint, ours or ElasticDL's, from any shard count.
+
+        A checkpoint in the shards' own directories is given as a list of those. `optimizer` is
+        for ElasticDL's checkpoints, which record none.
+        """
+        paths = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(p) for p in path]
+        if not paths:
+            raise ValueError("path must name a checkpoint, got an empty list")
+        if len(paths) == 1 and (folder := elasticdl_checkpoint.find(paths[0])):
+            if optimizer is None:
+                shard = self._client.describe(watch=False)[0]
+                optimizer = optimizer_from_json(shard["elasticdl_optimizer"])
+            source = elasticdl_checkpoint.read(folder, optimizer)
+        elif optimizer is not None:
+            raise ValueError("optimizer is only for ElasticDL's checkpoints; ours hold their own")
+        else:
+            source = _transfer.open_checkpoint(paths)
+        _transfer.load(self._client, *source)
+
+    def checkpoint(self, name: str) -> None:
+        """Has each shard write a checkpoint in its own directory."""
+        _transfer.checkpoint(self._client, name)
+
+    def restore(self, name: str) -> None:
+        """Rolls every shard back to what `checkpoint(name)` wrote."""
+        _transfer.restore(self._client, name)
+
+    def close(self) -> None:
+        """Ends the connection. A store in this process is freed."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_SCALED = ("uniform", "normal", "truncated_normal")
+
+
+def _agreed(known: Settings, given: dict[str, Any]) -> Settings:
+    known.require_same(dataclasses.replace(known, **given))
+    return known

@@ -1,0 +1,78 @@
+import platform
+
+import pytest
+
+import param_store
+from param_store import _backend
+
+BACKENDS = ["reference", "baseline"]
+if platform.machine() == "x86_64":
+    BACKENDS += ["avx2", "avx512"][: ["baseline", "avx2", "avx512"].index(param_store.backend())]
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    def use(name):
+        monkeypatch.setenv("PARAM_STORE_BACKEND", name)
+        _backend._chosen.cache_clear()
+        assert param_store.backend() == name
+
+    yield use
+    _backend._chosen.cache_clear()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, use_backend):
+    use_backend(request.param)
+    return request.param
+
+
+@pytest.fixture
+def local():
+    with param_store.connect() as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with param_store.LocalCluster(3) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def empty_checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("empty")
+    param_store.connect().save(path)
+    return path
+
+
+@pytest.fixture
+def remote(cluster, empty_checkpoint):
+    """The shared three shards, emptied."""
+    with param_store.connect(cluster.addresses) as store:
+        store.load(empty_checkpoint)
+        yield store
+
+
+@pytest.fixture(params=["local", "remote"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def serve():
+    """Starts `param-store serve` with the given flags; the result has `.address`."""
+    started = []
+
+    def start(*flags, port=0):
+        from param_store._cluster import ShardProcess
+
+        started.append(shard := ShardProcess([f"--port={port}", *map(str, flags)]))
+        shard.address = shard.wait_until_ready()
+        shard.port = int(shard.address.rpartition(":")[2])
+        return shard
+
+    yield start
+    for shard in started:
+        shard.process.kill()
+        shard.wait()

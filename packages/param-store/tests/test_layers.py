@@ -1,0 +1,131 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import param_store as ps
+from param_store import optim
+
+IDS = torch.tensor([[1, 2, 2, 0], [0, 0, 0, 0], [9, 1, 4, 4]])
+FLAT, OFFSETS = IDS.view(-1), torch.tensor([0, 3, 3, 7])
+
+
+def twin(store, ours, theirs, name="t", **options):
+    table = store.table(name, dim=5, optimizer=optim.SGD(lr=0.5), initializer="normal")
+    stock = theirs(10, 5, **options)
+    stock.weight.data = table.pull(torch.arange(10), create=False)
+    return ours(table, **options), stock
+
+
+@pytest.mark.parametrize(
+    ("options", "args"),
+    [
+        ({}, (IDS,)),
+        ({}, (torch.tensor(3),)),
+        ({}, (IDS.int().T,)),
+        ({}, (IDS[:0],)),
+        *[({"mode": m}, (IDS,)) for m in ("sum", "mean", "max")],
+        *[({"mode": m, "padding_idx": 0}, (IDS,)) for m in ("sum", "mean", "max")],
+        *[({"mode": m}, (FLAT, OFFSETS)) for m in ("sum", "mean", "max")],
+        ({"mode": "mean", "include_last_offset": True}, (FLAT, torch.tensor([0, 5, 12]))),
+        ({"mode": "sum", "padding_idx": 2}, (FLAT, OFFSETS, torch.linspace(-1, 1, 12))),
+    ],
+)
+def test_outputs_and_updates_match_torch(store, options, args):
+    kinds = (ps.EmbeddingBag, nn.EmbeddingBag) if options else (ps.Embedding, nn.Embedding)
+    ours, stock = twin(store, *kinds, **options)
+    optimizers = ps.StoreOptimizer(ours), torch.optim.SGD(stock.parameters(), lr=0.5)
+    for _ in range(2):
+        torch.testing.assert_close(ours(*args), stock(*args))
+        for layer, optimizer in zip((ours, stock), optimizers, strict=True):
+            optimizer.zero_grad()
+            (layer(*args).sin().sum() + layer(*args).square().sum() / 9).backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.table.pull(torch.arange(10)), stock.weight.data)
+
+
+def test_padding_and_eval_make_no_rows(store):
+    layer = ps.Embedding(store.table("t", dim=3), padding_idx=-1)
+    seen = layer.eval()(torch.tensor([5, -1, 7]))
+    assert len(layer.table) == 0
+    assert not seen[1].any()
+    assert torch.equal(layer.train()(torch.tensor([5, -1, 7])), seen)
+    assert len(layer.table) == 2
+    assert not layer.state_dict()
+    assert copy.deepcopy(layer).table is layer.table
+    assert layer.double()(IDS).dtype == torch.float64
+
+
+def test_scheduler_accumulation_and_joint_clipping_match_torch(store):
+    ours, stock = twin(store, ps.Embedding, nn.Embedding)
+    a = nn.Sequential(ours, nn.Linear(5, 2))
+    b = nn.Sequential(stock, copy.deepcopy(a[1]))
+    rows = ps.StoreOptimizer(a)
+    optimizers = [rows, *(torch.optim.SGD(m.parameters(), lr=0.5) for m in (a, b))]
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(o, lambda s: 1 - s / 3) for o in optimizers]
+    for _ in range(4):
+        for model in (a, b):
+            for ids in IDS:
+                model(ids).square().sum().backward()
+        norm = rows.clip_grad_norm_(a.parameters(), 0.1)
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(b.parameters(), 0.1))
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        rows.load_state_dict(rows.state_dict())
+    torch.testing.assert_close(ours.table.pull(torch.arange(10)), stock.weight.data)
+    torch.testing.assert_close(a[1].weight, b[1].weight)
+
+
+def test_a_collection_takes_one_call_a_shard_each_way(remote, monkeypatch):
+    users, items = remote.table("users", dim=2), remote.table("items", dim=3)
+    layers = {"u": ps.Embedding(users), "items": ps.Embedding(items), "b": ps.EmbeddingBag(items)}
+    model = ps.EmbeddingCollection(layers)
+    optimizer, calls = ps.StoreOptimizer(model), []
+    expected = layers["b"](FLAT, OFFSETS)
+    call = remote._client.transport.call
+    monkeypatch.setattr(
+        remote._client.transport, "call", lambda r, **k: calls.append(r) or call(r, **k)
+    )
+    out = model({"u": IDS, "items": IDS, "b": (FLAT, OFFSETS)})
+    sum(value.sum() for value in out.values()).backward()
+    optimizer.step()
+    assert len(calls) == 2
+    assert torch.equal(out["b"], expected)
+    assert users.step == items.step == 1
+
+
+def test_prefetched_rows_lack_exactly_the_later_pushes(store):
+    table = store.table("t", dim=1, optimizer=optim.SGD(lr=1), initializer="zeros")
+    model = ps.EmbeddingCollection({"t": ps.Embedding(table)})
+    table.push([1], [[1.0]])
+    model.prefetch(batch := {"t": torch.tensor([1])})
+    table.push([1], [[1.0]])
+    assert model({"t": torch.tensor([1, 2])})["t"].tolist() == [[-2], [0]]
+    assert [model(batch)["t"].item() for _ in range(2)] == [-1, -2]
+
+
+def test_a_bad_gradient_changes_no_table(store):
+    model = nn.ModuleList(ps.Embedding(store.table(name, dim=2)) for name in "ab")
+    (model[0](IDS).sum() + model[1](IDS).sum() * torch.nan).backward()
+    with pytest.raises(ValueError, match="'b' must be finite"):
+        ps.StoreOptimizer(model).step()
+    assert model[0].table.step == 0
+
+
+def test_bad_offsets_make_no_rows(local):
+    bag = ps.EmbeddingBag(local.table("t", dim=2))
+    with pytest.raises(ValueError, match="offsets must rise"):
+        bag(FLAT, torch.tensor([0, 99]))
+    assert len(bag.table) == 0
+
+
+def test_layers_run_inside_a_compiled_model(local):
+    model = nn.Sequential(ps.Embedding(local.table("t", dim=2)), nn.Tanh())
+    output = torch.compile(model, backend="eager")(IDS)
+    assert torch.equal(output, model(IDS))
+    output.sum().backward()
+    ps.StoreOptimizer(model).step()
+    assert model[0].table.step == 1
