@@ -1,0 +1,7 @@
+"""A drop-in torch DataLoader whose workers write batches into reused shared memory."""
+
+from fastloader._loader import DataLoader
+from fastloader._samplers import DistributedBatchSampler
+from fastloader._stats import LoaderStats
+
+__all__ = ["DataLoader", "DistributedBatchSampler", "LoaderStats"]

@@ -1,0 +1,57 @@
+"""Cached layouts, so that a shape is planned once however many batches have it."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from spec_core import Layout, TensorSpec, dtype_from_wire, dtype_info
+
+Array: TypeAlias = npt.NDArray[Any]
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+Shape: TypeAlias = tuple[int, ...]
+Signature: TypeAlias = tuple[tuple[Shape, int], ...]  # each array's shape and wire dtype code
+
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 bfloat16 float32 float64 complex64 complex128"
+)
+_INFOS = [dtype_info(name) for name in _NAMES.split()]
+TORCH_CODES = {info.torch: info.wire for info in _INFOS}
+NUMPY_CODES = {info.numpy: info.wire for info in _INFOS if info.numpy is not None}
+BFLOAT16 = TORCH_CODES[torch.bfloat16]
+
+
+class Leaf(NamedTuple):
+    """One array. Leaves placed end to end, `nbytes` apart, form the layout of their list."""
+
+    spec: TensorSpec
+    layout: Layout
+    nbytes: int
+    storage: np.dtype[Any]
+
+
+@lru_cache(maxsize=4096)
+def leaf_of(shape: Shape, code: int) -> Leaf:
+    info = dtype_from_wire(code)
+    spec = TensorSpec(shape, info.torch)
+    layout = Layout(spec)
+    return Leaf(spec, layout, layout.nbytes, np.dtype("u2") if info.numpy is None else info.numpy)
+
+
+@lru_cache(maxsize=1024)
+def layout_of(signature: Signature) -> Layout:
+    return Layout([leaf_of(shape, code).spec for shape, code in signature])
+
+
+def as_tensor(array: Array, code: int) -> torch.Tensor:
+    """A tensor on the memory of `array`, which holds bfloat16 as its bits."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if code == BFLOAT16 else tensor
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """The inverse of `as_tensor`."""
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()

@@ -1,0 +1,25 @@
+import gc
+import multiprocessing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_itemcollected(item):
+    # torch's advice on worker counts depends on the machine's cores.
+    item.add_marker(pytest.mark.filterwarnings("ignore:This DataLoader will create"))
+    # Python 3.12 warns of any fork once torch has started its thread pool.
+    item.add_marker(pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"))
+
+
+@pytest.fixture(autouse=True)
+def _no_worker_outlives_its_test():
+    yield
+    if multiprocessing.active_children():
+        gc.collect()  # `pytest.raises` keeps a test's frame in a cycle
+    assert not multiprocessing.active_children()
