@@ -1,0 +1,37 @@
+"""Fused LSTM kernels for PyTorch, behind `nn.LSTM`'s interface and TensorFlow 1's."""
+
+from lstm_ops._backend import backend
+from lstm_ops._cell_base import LSTMStateTuple
+from lstm_ops._cells import (
+    BasicLSTMCell,
+    LSTMBlockCell,
+    LSTMBlockFusedCell,
+    LSTMCell,
+    MultiRNNCell,
+)
+from lstm_ops._convert import keras_weights, load_keras_weights, load_torch, to_torch
+from lstm_ops._drivers import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
+from lstm_ops._frozen import freeze
+from lstm_ops._lstm import LSTM
+from lstm_ops._tf_variables import load_tf_variables, tf_variables
+
+__all__ = [
+    "LSTM",
+    "BasicLSTMCell",
+    "LSTMBlockCell",
+    "LSTMBlockFusedCell",
+    "LSTMCell",
+    "LSTMStateTuple",
+    "MultiRNNCell",
+    "backend",
+    "bidirectional_dynamic_rnn",
+    "dynamic_rnn",
+    "freeze",
+    "keras_weights",
+    "load_keras_weights",
+    "load_tf_variables",
+    "load_torch",
+    "static_rnn",
+    "tf_variables",
+    "to_torch",
+]

@@ -1,0 +1,86 @@
+// Moving rows between the caller's arrays and the padded working buffers.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "lstm.h"
+#include "scratch.h"
+
+namespace lstm {
+
+inline Index blocks_of(Index width) { return (width + kBlock - 1) / kBlock; }
+inline Index padded(Index width) { return blocks_of(width) * kBlock; }
+
+// The real columns, out of `width`, that lie in `blocks`.
+inline Range columns_of(Range blocks, Index width) {
+  return {std::min(blocks.begin * kBlock, width), std::min(blocks.end * kBlock, width)};
+}
+
+struct Rows {
+  float* data = nullptr;
+  Index stride = 0;
+
+  Rows() = default;
+  // An odd number of cache lines apart, so that successive rows fall into different cache sets.
+  Rows(Scratch& scratch, Index rows, Index width) : stride((blocks_of(width) | 1) * kBlock) {
+    data = scratch.take(rows * stride);
+  }
+  float* operator[](Index row) const { return data + row * stride; }
+};
+
+inline void copy(float* to, const float* from, Range columns) {
+  std::memcpy(to + columns.begin, from + columns.begin,
+              (columns.end - columns.begin) * sizeof(float));
+}
+
+inline void zero(float* row, Range columns) {
+  std::memset(row + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
+}
+
+inline void add(float* to, const float* from, Range columns) {
+  for (Index n = columns.begin; n < columns.end; ++n) to[n] += from[n];
+}
+
+// Row (time, b) of a sequence, contiguous in `columns`: in place if it is, else copied to `spare`.
+inline const float* row_of(const Sequence& s, Index time, Index b, Range columns, float* spare) {
+  const float* row = s.data + time * s.step_stride + b * s.batch_stride;
+  if (s.stride == 1) return row;
+  for (Index n = columns.begin; n < columns.end; ++n) spare[n] = row[n * s.stride];
+  return spare;
+}
+
+inline void gather(float* to, const Sequence& s, Index time, Index b, Range columns) {
+  const float* row = row_of(s, time, b, columns, to);
+  if (row != to) copy(to, row, columns);
+}
+
+// Fills `blocks` of a padded row from row b of an optional [B, width] array.
+inline void load_state(float* to, const float* state, Index b, Index width, Range blocks) {
+  zero(to, {blocks.begin * kBlock, blocks.end * kBlock});
+  if (state) copy(to, state + b * width, columns_of(blocks, width));
+}
+
+inline Index length_of(const Layer& layer, Index b) {
+  return layer.lengths ? layer.lengths[b] : layer.steps;
+}
+
+// Zeroes an optional [T, B, width] array past the lengths, at the times in `times`.
+inline void zero_padding(const Layer& layer, float* array, Index width, Range times) {
+  if (!array || !layer.lengths) return;
+  for (Index time = times.begin; time < times.end; ++time) {
+    for (Index b = 0; b < layer.batch; ++b) {
+      if (time >= layer.lengths[b]) zero(array + (time * layer.batch + b) * width, {0, width});
+    }
+  }
+}
+
+// Whether the state is zeroed before this step. reset[t] cuts between t - 1 and t, so the reverse
+// direction meets it a step later.
+inline bool is_reset(const Layer& layer, Index time, Index b) {
+  if (!layer.reset) return false;
+  const Index cut = time + layer.reverse;
+  return cut < length_of(layer, b) && layer.reset[cut * layer.batch + b];
+}
+
+}  // namespace lstm

@@ -1,0 +1,12 @@
+// Compiled once per instruction set; the build names each copy's table through LSTM_KERNELS.
+#include "../kernels.h"
+
+#include "cell.h"
+#include "multiply.h"
+#include "pack.h"
+
+namespace lstm {
+
+const Kernels LSTM_KERNELS = {pack, multiply, transpose, cell_forward, cell_backward};
+
+}  // namespace lstm

@@ -1,0 +1,203 @@
+"""Weights to and from `nn.LSTM` and Keras.
+
+Everything passes through one form: a `Weights` for each layer and direction, with the gates in
+torch's order and the forget bias folded into the bias.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lstm_ops._cell_base import Cell
+from lstm_ops._cells import MultiRNNCell
+from lstm_ops._lstm import LSTM
+from lstm_ops._problem import Weights
+from lstm_ops._tf_variables import as_float_tensor
+
+_TORCH_STEMS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")  # as in `Weights`
+
+
+@torch.no_grad()
+def to_torch(module: nn.Module) -> nn.LSTM:
+    """A new `nn.LSTM` that computes what an `LSTM`, a cell or a stack of cells does."""
+    layers = _read(module, "nn.LSTM")
+    first = layers[0]
+    settings: dict[str, Any] = {"num_layers": len(layers)}
+    if isinstance(module, LSTM):
+        names = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
+        settings = {name: getattr(module, name) for name in names}
+    result = nn.LSTM(
+        first.w_ih.shape[1],
+        len(first.w_ih) // 4,
+        proj_size=0 if first.w_hr is None else len(first.w_hr),
+        device="meta",  # draws no random numbers
+        dtype=first.w_ih.dtype,
+        **settings,
+    ).to_empty(device=first.w_ih.device)
+    _copy(_torch_layers(result), layers, "module's layers differ in size, unlike nn.LSTM's")
+    return result.train(module.training)
+
+
+@torch.no_grad()
+def load_torch(module: nn.Module, source: nn.LSTM) -> None:
+    """Makes an `LSTM`, a cell or a stack of cells compute what `source` does."""
+    if not isinstance(source, nn.LSTM):
+        raise TypeError(f"source must be a torch.nn.LSTM, got {type(source).__name__}")
+    if source.bidirectional != getattr(module, "bidirectional", False):
+        raise ValueError(
+            f"source must have bidirectional={not source.bidirectional} like module, "
+            f"got {source.bidirectional}"
+        )
+    _write(module, _torch_layers(source), "nn.LSTM", "source does not fit module")
+
+
+@torch.no_grad()
+def keras_weights(module: nn.Module) -> list[Any]:
+    """The float32 or float64 arrays for Keras's `set_weights`.
+
+    They are `kernel`, `recurrent_kernel` and, if there is one, `bias`, for each layer and
+    direction in turn.
+    """
+    tensors = []
+    for w in _read(module, "Keras"):
+        if w.w_hr is not None:
+            raise ValueError("Keras has no projection, which module uses")
+        tensors += [w.w_ih.t(), w.w_hh.t(), *([] if w.b_ih is None else [_bias(w)])]
+    return [
+        t.to("cpu", torch.promote_types(t.dtype, torch.float32)).numpy().copy() for t in tensors
+    ]
+
+
+@torch.no_grad()
+def load_keras_weights(module: nn.Module, arrays: Iterable[Any]) -> None:
+    """Loads the arrays of Keras's `get_weights`, ordered as `keras_weights` gives them."""
+    tensors = [as_float_tensor(f"arrays[{k}]", array) for k, array in enumerate(arrays)]
+    count = len(module._names) if isinstance(module, LSTM) else len(_cells(module))
+    ranks = [tensor.ndim for tensor in tensors]
+    if ranks not in ([2, 2, 1] * count, [2, 2] * count):
+        raise ValueError(
+            f"arrays must be kernel, recurrent_kernel and optionally bias for each of {count} "
+            f"layers and directions, got shapes {[list(tensor.shape) for tensor in tensors]}"
+        )
+    each = len(tensors) // count
+    layers = [
+        Weights(tensors[k].t(), tensors[k + 1].t(), None, tensors[k + 2] if each == 3 else None)
+        for k in range(0, len(tensors), each)
+    ]
+    _write(module, layers, "Keras", "arrays do not fit module")
+
+
+def _read(module: nn.Module, other: str) -> list[Weights]:
+    _require_plain(module, other)
+    if isinstance(module, LSTM):
+        return _torch_layers(module)
+    layers = []
+    for cell in _cells(module):
+        if cell.input_size is None:
+            raise ValueError("module has no size yet: give it input_size, call it or load it")
+        w = cell._weights()
+        bias = _swap_gates(cell.bias)
+        bias.chunk(4)[1].add_(cell.forget_bias)
+        layers.append(Weights(_swap_gates(w.w_ih), _swap_gates(w.w_hh), w.w_hr, bias))
+    return layers
+
+
+def _write(module: nn.Module, layers: list[Weights], other: str, problem: str) -> None:
+    _require_plain(module, other)
+    if isinstance(module, LSTM):
+        _copy(_torch_layers(module), layers, problem)
+        return
+    cells, staged = _cells(module), []
+    for cell, w in zip(cells, layers, strict=False):
+        gates, outputs = 4 * cell.num_units, cell.output_size
+        new = w.w_ih.new_empty
+        projection = None if cell.projection is None else new(outputs, cell.num_units)
+        inputs = cell.input_size or w.w_ih.shape[1]
+        staged.append(Weights(new(gates, inputs), new(gates, outputs), projection, new(gates)))
+    _require_count(len(cells), len(layers), problem)
+    _copy(staged, layers, problem)
+    for cell, w in zip(cells, staged, strict=True):
+        bias = _bias(w)
+        bias.chunk(4)[1].sub_(cell.forget_bias)
+        values = {
+            "kernel": _swap_gates(torch.cat([w.w_ih, w.w_hh], 1)).t(),
+            "bias": _swap_gates(bias),
+        }
+        cell._assign(values if w.w_hr is None else values | {"projection.kernel": w.w_hr.t()})
+
+
+def _copy(targets: list[Weights], layers: list[Weights], problem: str) -> None:
+    """Checks every shape and then copies. Biases are summed, or zero, as a target needs them."""
+    _require_count(len(targets), len(layers), problem)
+    pairs = []
+    for k, (target, w) in enumerate(zip(targets, layers, strict=True)):
+        if target.b_ih is not None and (target.b_hh is None or w.b_hh is None):
+            zeros = torch.zeros_like(target.b_ih)
+            w = w._replace(b_ih=_bias(w), b_hh=None if target.b_hh is None else zeros)
+        for stem, to, value in zip(_TORCH_STEMS, target, w, strict=False):
+            expected, got = (None if t is None else list(t.shape) for t in (to, value))
+            if expected != got:
+                raise ValueError(
+                    f"{problem}: {stem} of layer {k}, in torch's layout, "
+                    f"must have shape {expected}, got {got}"
+                )
+            if to is not None and value is not None:
+                pairs.append((to, value))
+    for to, value in pairs:
+        to.copy_(value)
+
+
+def _require_count(expected: int, got: int, problem: str) -> None:
+    if expected != got:
+        raise ValueError(f"{problem}: expected {expected} layers and directions, got {got}")
+
+
+def _require_plain(module: nn.Module, other: str) -> None:
+    if isinstance(module, LSTM):
+        used = {
+            "peephole": module.peephole,
+            "cell_clip": module.cell_clip is not None,
+            "layer_norm": module.layer_norm,
+            "zoneout": any(module.zoneout),
+        }
+    else:
+        cells = _cells(module)
+        used = {
+            "peepholes": any(cell._peepholes for cell in cells),
+            "cell_clip": any(cell.cell_clip is not None for cell in cells),
+            "proj_clip": any(cell.proj_clip is not None for cell in cells),
+            "activation": any(cell.activation is not None for cell in cells),
+        }
+    if names := [name for name, on in used.items() if on]:
+        raise ValueError(f"module uses {', '.join(names)}, which {other} weights cannot express")
+
+
+def _cells(module: nn.Module) -> list[Cell]:
+    if isinstance(module, MultiRNNCell):
+        return [cell for member in module.cells for cell in _cells(member)]
+    if not isinstance(module, Cell):
+        raise TypeError(
+            f"module must be an lstm_ops LSTM, cell or stack of cells, got {type(module).__name__}"
+        )
+    return [module]
+
+
+def _torch_layers(lstm: nn.LSTM | LSTM) -> list[Weights]:
+    def layer(suffix: str) -> Weights:
+        values: list[Any] = [getattr(lstm, f"{stem}_l{suffix}", None) for stem in _TORCH_STEMS]
+        return Weights(*values)
+
+    directions = ["", "_reverse"] if lstm.bidirectional else [""]
+    return [layer(f"{k}{direction}") for k in range(lstm.num_layers) for direction in directions]
+
+
+def _bias(w: Weights) -> Tensor:
+    biases = [bias for bias in (w.b_ih, w.b_hh) if bias is not None]
+    return torch.stack(biases).sum(0) if biases else w.w_ih.new_zeros(len(w.w_ih))
+
+
+def _swap_gates(tensor: Tensor) -> Tensor:
+    """Between i, g, f, o and i, f, g, o along the first axis."""
+    return torch.unflatten(tensor, 0, (4, -1))[[0, 2, 1, 3]].flatten(0, 1)

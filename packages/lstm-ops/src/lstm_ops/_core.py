@@ -1,0 +1,66 @@
+"""The functional core under `LSTM` and the cells: it picks who runs a layer."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lstm_ops import _autograd, _compat, _native, _onnx, _ops, _twin
+from lstm_ops._backend import backend
+from lstm_ops._problem import DIFFERENTIABLE, Operands, Options, Results
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def run_layer(
+    p: Operands, options: Options, activation: Callable[[Tensor], Tensor] | None = None
+) -> Results:
+    """One direction of one layer. Half precision is computed, and returned, in float32."""
+    if not (p.x.dtype is p.w_ih.dtype is p.h0.dtype is p.c0.dtype is torch.float32):
+        p = Operands._make(t.float() if t is not None and t.dtype in _HALVES else t for t in p)
+    plain = _compat.are_plain(p)
+    if not plain and _compat.is_traced() and _compat.in_onnx_export():
+        return _onnx.export_layer(p, options, activation)
+
+    fits_kernel = p.x.is_cpu and p.x.dtype is torch.float32 and activation is None
+    name = backend() if fits_kernel and not _compat.in_forward_mode() else "reference"
+    if name == "reference":
+        if not _autocasts(p.x):
+            return _twin.run(p, options, activation or torch.tanh)
+        with torch.autocast(p.x.device.type, enabled=False):
+            return _twin.run(p, options, activation or torch.tanh)
+
+    results: _native.Outputs
+    if torch.is_grad_enabled() and _compat.in_transform():
+        results = _autograd.Layer.apply(*p, *options, True)
+    elif torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in p[:DIFFERENTIABLE]
+    ):
+        results = (_autograd.Layer.apply if plain else _ops.forward)(*p, *options, True)
+    elif plain:
+        results = _native.forward(name, p, options, False)
+    else:
+        results = _ops.forward(*p, *options, False)
+    return results[:4]
+
+
+def result_dtype(name: str, tensor: Tensor, weight: Tensor) -> torch.dtype:
+    """The dtype of a module's results, once `tensor` is known to suit its `weight`."""
+    if tensor.device != weight.device:
+        raise ValueError(f"{name} must be on {weight.device} like the weights, got {tensor.device}")
+    dtype = weight.dtype
+    if _autocasts(tensor) and dtype is not torch.float64:
+        if tensor.dtype is torch.float32 or tensor.dtype in _HALVES:
+            return torch.get_autocast_dtype(tensor.device.type)
+    elif tensor.dtype is dtype and dtype.is_floating_point:
+        return dtype
+    raise ValueError(
+        f"{name} must have the weights' floating-point dtype, {dtype}, got {tensor.dtype}"
+    )
+
+
+def _autocasts(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)

@@ -1,0 +1,68 @@
+"""`freeze`: a snapshot of an `LSTM` whose matrices are packed once instead of in every call."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lstm_ops._lstm import LSTM
+from lstm_ops._packing import pack, unpack
+from lstm_ops._problem import Weights
+from lstm_ops._stack import SETTINGS, LayerStack
+
+
+def freeze(lstm: LSTM) -> nn.Module:
+    """An inference-only copy that is called like `lstm.eval()` and does not follow its changes."""
+    if not isinstance(lstm, LSTM):
+        raise TypeError(f"lstm must be an lstm_ops.LSTM, got {type(lstm).__name__}")
+    return FrozenLSTM(lstm)
+
+
+class FrozenLSTM(LayerStack):
+    """Its `state_dict` holds plain matrices, so it is interchangeable with the `LSTM`'s."""
+
+    def __init__(self, lstm: LSTM) -> None:
+        super().__init__()
+        for setting in SETTINGS:
+            setattr(self, setting, getattr(lstm, setting))
+        self._names = [list(names) for names in lstm._names]
+        self._matrices: dict[str, tuple[int, int]] = {}  # gates, and rows in each
+        for index, names in enumerate(self._names):
+            for field, name, value in zip(
+                Weights._fields, names, lstm._weights(index), strict=True
+            ):
+                if name is None or value is None:
+                    continue
+                value = value.detach().clone()
+                if field.startswith("w_"):
+                    gates = 1 if field == "w_hr" else 4
+                    self._matrices[name] = (gates, len(value) // gates)
+                    value = pack(value, gates)
+                self.register_buffer(name, value)
+        self.training = False
+
+    def train(self, mode: bool = True) -> Self:
+        """A snapshot stays in evaluation mode, also inside a model that trains."""
+        return self
+
+    def _layers(self, x: Tensor, h0: Tensor, c0: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and (x.requires_grad or h0.requires_grad or c0.requires_grad):
+            raise ValueError(
+                "a frozen LSTM has no gradient, but its input or state requires one; "
+                "call it under torch.no_grad(), or use the LSTM that it was made from"
+            )
+        return super()._layers(x, h0, c0, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:  # tracers ask for the buffers themselves
+            return
+        for name, (_, rows) in self._matrices.items():
+            destination[prefix + name] = unpack(destination[prefix + name], rows).contiguous()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, (gates, rows) in self._matrices.items():
+            value = state_dict.get(prefix + name)
+            if isinstance(value, Tensor) and value.ndim == 2 and len(value) == gates * rows:
+                state_dict[prefix + name] = pack(value.detach(), gates)
+        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,0 +1,132 @@
+"""`LSTM`: its settings and parameters, which are `nn.LSTM`'s and a few more."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from lstm_ops import _checks
+from lstm_ops._stack import LayerStack
+
+
+class LSTM(LayerStack):
+    """`nn.LSTM` with its arguments, parameters and initial values, on the fused kernel.
+
+    Beyond `nn.LSTM`:
+        peephole: the gates i, f and o also see the cell state.
+        cell_clip: clamps the cell state to +-cell_clip; no gradient passes where it clamps.
+        layer_norm: normalises each of the two products, and c inside the output's tanh.
+        recurrent_dropout: drops units of h from the recurrent product, one mask per sequence.
+        zoneout: the chance that a unit keeps its old state: one rate, or `(h, c)` rates.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        peephole: bool = False,
+        cell_clip: float | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float | tuple[float, float] = 0.0,
+    ) -> None:
+        super().__init__()
+        self.input_size = _checks.size("input_size", input_size)
+        self.hidden_size = _checks.size("hidden_size", hidden_size)
+        self.num_layers = _checks.size("num_layers", num_layers)
+        self.bias = _checks.flag("bias", bias)
+        self.batch_first = _checks.flag("batch_first", batch_first)
+        self.dropout = _checks.number("dropout", dropout, 0, 1)
+        self.bidirectional = bool(bidirectional)
+        self.proj_size = _checks.size("proj_size", proj_size, least=0)
+        self.peephole = _checks.flag("peephole", peephole)
+        self.cell_clip = None if cell_clip is None else _checks.number("cell_clip", cell_clip, 0)
+        self.layer_norm = _checks.flag("layer_norm", layer_norm)
+        self.recurrent_dropout = _checks.number("recurrent_dropout", recurrent_dropout, 0, 1)
+        rates = zoneout if isinstance(zoneout, tuple | list) else (zoneout, zoneout)
+        rate_h, rate_c = _checks.pair("zoneout", rates, "(h, c) of rates, or one rate")
+        self.zoneout = (
+            _checks.number("zoneout", rate_h, 0, 1),
+            _checks.number("zoneout", rate_c, 0, 1),
+        )
+        if proj_size >= hidden_size:
+            raise ValueError(f"proj_size must be below hidden_size={hidden_size}, got {proj_size}")
+        if cell_clip == 0:
+            raise ValueError("cell_clip must be positive, or None for no clipping, got 0")
+        if dropout and num_layers == 1:
+            warnings.warn(
+                f"dropout={dropout} acts between layers, so it does nothing with num_layers=1",
+                stacklevel=2,
+            )
+        self._add_parameters(device, dtype)
+        self.reset_parameters()
+
+    def _add_parameters(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        units, outputs = self.hidden_size, self.proj_size or self.hidden_size
+        suffixes = ["", "_reverse"] if self.bidirectional else [""]
+        self._names = []
+        for layer in range(self.num_layers):
+            inputs = outputs * len(suffixes) if layer else self.input_size
+            shapes = {  # in nn.LSTM's order, which fixes that of the random draws
+                "weight_ih": (4 * units, inputs),
+                "weight_hh": (4 * units, outputs),
+                "bias_ih": (4 * units,) if self.bias else None,
+                "bias_hh": (4 * units,) if self.bias else None,
+                "weight_hr": (outputs, units) if self.proj_size else None,
+                "peephole": (3, units) if self.peephole else None,
+                "gate_norm": (2, 4 * units) if self.layer_norm else None,
+                "cell_norm": (2, units) if self.layer_norm else None,
+            }
+            for suffix in suffixes:
+                names = {}
+                for stem, shape in shapes.items():
+                    if shape is not None:
+                        names[stem] = f"{stem}_l{layer}{suffix}"
+                        value = torch.empty(shape, device=device, dtype=dtype)
+                        self.register_parameter(names[stem], nn.Parameter(value))
+                self._names.append([names.get(stem) for stem in _STEMS])
+
+    def reset_parameters(self) -> None:
+        """Draws as `nn.LSTM` does, and then the peepholes, so that they change no other weight."""
+        bound = 1 / math.sqrt(self.hidden_size)
+        for group in self.all_weights:
+            for weight in group:
+                nn.init.uniform_(weight, -bound, bound)
+        for weights in map(self._weights, range(len(self._names))):
+            if weights.peephole is not None:
+                nn.init.uniform_(weights.peephole, -bound, bound)
+            if weights.gate_norm is not None and weights.cell_norm is not None:
+                nn.init.ones_(weights.gate_norm)
+                nn.init.ones_(weights.cell_norm[0])
+                nn.init.zeros_(weights.cell_norm[1])
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """For each layer and direction, the parameters that `nn.LSTM` has too."""
+        return [
+            [t for t in (w.w_ih, w.w_hh, w.b_ih, w.b_hh, w.w_hr) if t is not None]
+            for w in map(self._weights, range(len(self._names)))
+        ]
+
+
+# The parameter behind each field of `Weights`.
+_STEMS = (
+    "weight_ih",
+    "weight_hh",
+    "weight_hr",
+    "bias_ih",
+    "bias_hh",
+    "peephole",
+    "gate_norm",
+    "cell_norm",
+)

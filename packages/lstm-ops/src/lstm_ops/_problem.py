@@ -1,0 +1,60 @@
+"""What every backend is given: one direction of one layer, over a whole sequence.
+
+T is steps, B the batch, I the input width, H the cell width, and R the width of h, which is the
+projection's if there is one and otherwise H.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+
+class Weights(NamedTuple):
+    """A matrix may have any strides, or be packed (see `_packing`)."""
+
+    w_ih: Tensor  # [4H, I]
+    w_hh: Tensor  # [4H, R]
+    w_hr: Tensor | None = None  # [R, H]
+    b_ih: Tensor | None = None  # [4H]
+    b_hh: Tensor | None = None  # [4H]
+    peephole: Tensor | None = None  # [3, H]: i, f, o
+    gate_norm: Tensor | None = None  # [2, 4H]: layer norm's gains for x's and h's product
+    cell_norm: Tensor | None = None  # [2, H]: its gain and shift for c
+
+
+class Operands(NamedTuple):
+    """The input, the state, the fields of `Weights`, and masks, which have no gradient."""
+
+    x: Tensor  # [T, B, I]
+    h0: Tensor  # [B, R] or [1, B, R]; the final state has the same shape
+    c0: Tensor  # [B, H] or [1, B, H]
+    w_ih: Tensor
+    w_hh: Tensor
+    w_hr: Tensor | None = None
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+    peephole: Tensor | None = None
+    gate_norm: Tensor | None = None
+    cell_norm: Tensor | None = None
+    lengths: Tensor | None = None  # [B], int64
+    reset: Tensor | None = None  # [T, B], bool: cuts the sequence between t - 1 and t
+    dropout: Tensor | None = None  # [B, R]: scales h on its way into w_hh
+    keep_h: Tensor | None = None  # [T, B, R]: the share of the old h that zoneout keeps
+    keep_c: Tensor | None = None  # [T, B, H]
+
+
+DIFFERENTIABLE = Operands._fields.index("lengths")  # so many operands, from the first
+
+
+class Options(NamedTuple):
+    reverse: bool = False
+    tf_order: bool = False  # the gates are stored i, g, f, o rather than i, f, g, o
+    forget_bias: float = 0.0
+    cell_clip: float | None = None
+    straight_through: bool = False  # the clip passes gradients as if it were not there
+    proj_clip: float | None = None
+    return_cells: bool = False
+
+
+# y [T, B, R], the final h and c, and every step's c: [T, B, H] with `return_cells`, else unused.
+Results: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -1,0 +1,35 @@
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from spec_core import flatten
+
+
+def tensors(nest):
+    """The floating-point leaves of a nest of results."""
+    if isinstance(nest, PackedSequence):
+        return [nest.data]
+    if isinstance(nest, tuple | list):
+        return [leaf for part in nest for leaf in tensors(part)]
+    return flatten(nest)
+
+
+def with_gradients(results, inputs):
+    """The results, then the gradients of a fixed random weighting of all of them."""
+    results = tensors(results)
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(r.shape, generator=generator).to(r.dtype) for r in results]
+    return [*results, *torch.autograd.grad(results, list(inputs), weights)]
+
+
+def close(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(
+        tensors(actual), tensors(expected), rtol=tolerance, atol=tolerance, check_dtype=False
+    )
+
+
+def spread_weights(module, scale=0.5):
+    """Default weights are so small that every gate is nearly linear."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.normal_(0, scale)
+    return module

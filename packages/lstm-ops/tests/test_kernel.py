@@ -1,0 +1,173 @@
+"""The native kernel against the plain twin in float64, over shapes, options and thread counts."""
+
+import random
+
+import pytest
+import torch
+
+from lstm_ops._core import run_layer
+from lstm_ops._packing import pack
+from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
+from support import with_gradients
+
+
+def random_problem(seed, steps, batch, inputs, units, chance=0.4):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def sometimes(value):
+        return value if draw.random() < chance else None
+
+    def strided(*shape, scale=1.0):
+        form = draw.choice(["plain", "plain", "transposed", "gaps"])
+        if form == "transposed":
+            return (torch.randn(shape[::-1]) * scale).permute(*reversed(range(len(shape))))
+        if form == "gaps":
+            return (torch.randn(*shape[:-1], 2 * shape[-1]) * scale)[..., ::2]
+        return torch.randn(shape) * scale
+
+    outputs = sometimes(draw.randint(1, units + 20))
+    projects, outputs = outputs is not None, outputs or units
+    norm = units > 3 and sometimes(True)
+    p = Operands(
+        x=strided(steps, batch, inputs),
+        h0=strided(batch, outputs),
+        c0=strided(batch, units),
+        w_ih=strided(4 * units, inputs, scale=inputs**-0.5),
+        w_hh=strided(4 * units, outputs, scale=outputs**-0.5),
+        w_hr=strided(outputs, units, scale=units**-0.5) if projects else None,
+        b_ih=sometimes(strided(4 * units)),
+        b_hh=sometimes(strided(4 * units)),
+        peephole=sometimes(strided(3, units, scale=0.5)),
+        gate_norm=strided(2, 4 * units, scale=0.5) if norm else None,
+        cell_norm=strided(2, units, scale=0.5) if norm else None,
+        lengths=sometimes(torch.randint(steps + 1, (batch,))),
+        reset=sometimes(torch.rand(steps, batch) < 0.25),
+        dropout=sometimes((torch.rand(batch, outputs) < 0.7) / 0.7),
+        keep_h=sometimes((torch.rand(steps, batch, outputs) < 0.3).float()),
+        keep_c=sometimes(torch.tensor(0.25).expand(steps, batch, units)),
+    )
+    options = Options(
+        reverse=draw.random() < 0.5,
+        tf_order=draw.random() < 0.5,
+        forget_bias=draw.choice([0.0, 1.0]),
+        cell_clip=None if norm else sometimes(0.7),  # a norm over clamped values is ill-conditioned
+        straight_through=draw.random() < 0.5,
+        proj_clip=sometimes(0.4) if projects else None,
+        return_cells=draw.random() < 0.5,
+    )
+    return p, options
+
+
+def run(p, options, dtype=torch.float32):
+    p = Operands(*(t.to(dtype) if t is not None and t.is_floating_point() else t for t in p))
+    leaves = [t if t is None else t.detach().requires_grad_() for t in p[:DIFFERENTIABLE]]
+    results = run_layer(Operands(*leaves, *p[DIFFERENTIABLE:]), options)
+    wanted = results if options.return_cells else results[:3]
+    return with_gradients(wanted, [t for t in leaves if t is not None])
+
+
+def check(p, options, monkeypatch, threads):
+    """Our error against float64 is at most a small multiple of plain torch's."""
+    torch.set_num_threads(1)
+    exact = run(p, options, torch.float64)
+    with monkeypatch.context() as patch:
+        patch.setenv("LSTM_OPS_BACKEND", "reference")
+        plain = run(p, options)
+    for count in threads:
+        torch.set_num_threads(count)
+        results = run(p, options)
+        torch.set_num_threads(1)
+        for k, (ours, theirs, truth) in enumerate(zip(results, plain, exact, strict=True)):
+            allowed = 5 * (theirs - truth).abs().max() + 2e-6 * (1 + truth.abs().max())
+            assert ours.shape == truth.shape
+            assert (ours - truth).abs().max() <= allowed, f"result {k}, {count} threads"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_combination_of_options(native, seed, monkeypatch):
+    draw = random.Random(seed)
+    shape = [draw.choice(c) for c in ([1, 2, 7], [1, 2, 5, 13], [1, 7, 16, 35], [1, 5, 16, 33, 70])]
+    check(*random_problem(seed, *shape), monkeypatch, threads=[1, 2])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 150, 200),  # dot products on the unpacked weights
+        (1, 3, 131, 177),
+        (6, 2, 40, 190),  # one team that splits the units
+        (5, 9, 600, 165),  # more depth than one panel holds
+        (45, 30, 20, 40),  # a team per thread, and several chunks in both passes
+        (28, 25, 17, 162),  # one team, and several chunks
+        (2, 700, 9, 161),  # more rows in a step than in a chunk
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("chance", [0, 0.5, 1])
+def test_every_way_of_dividing_the_work(native, shape, chance, monkeypatch):
+    p, options = random_problem(sum(shape), *shape, chance=chance)
+    # Among this many values, rounding would put some on the other side of a clip.
+    options = options._replace(straight_through=True, proj_clip=None)
+    check(p, options, monkeypatch, threads=[1, 2, 3])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_packed_weights_give_the_same_results(backend, seed):
+    p, options = random_problem(seed, 3, 5, 21, 37, chance=0.6)
+    options = options._replace(tf_order=False)
+    packed = p._replace(
+        w_ih=pack(p.w_ih, 4), w_hh=pack(p.w_hh, 4), w_hr=None if p.w_hr is None else pack(p.w_hr, 1)
+    )
+    torch.testing.assert_close(run_layer(packed, options), run_layer(p, options))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("units", [40, 170])
+def test_results_repeat_bit_for_bit(native, threads, units):
+    torch.set_num_threads(threads)
+    problem = random_problem(0, 12, 20, 30, units, chance=1)
+    first = run(*problem)
+    run(*random_problem(1, 3, 50, 70, 90, chance=1))  # leaves other values in the scratch memory
+    torch.testing.assert_close(run(*problem), first, rtol=0, atol=0)
+
+
+def test_nan_from_an_earlier_call_reaches_no_later_one(native):
+    problem = random_problem(0, 5, 9, 7, 19, chance=1)
+    first = run(*problem)
+    p, options = random_problem(1, 9, 40, 70, 90, chance=0)
+    run(Operands(*(t if t is None else torch.full_like(t, torch.nan) for t in p)), options)
+    torch.testing.assert_close(run(*problem), first, rtol=0, atol=0)
+
+
+def test_activations_are_accurate_over_their_whole_range(native):
+    """With c0 = 0 and the input gate open, c is tanh(x); with g = 1 instead, it is sigmoid(x)."""
+    magnitudes = torch.cat([torch.logspace(-30, 1.9, 3000), torch.linspace(0, 12, 3000)])
+    x = torch.cat([magnitudes, -magnitudes])
+    zeros = torch.zeros(len(x), 1)
+    for gate, other, function in ((2, 0, torch.tanh), (0, 2, torch.sigmoid)):
+        w_ih, bias = torch.eye(4)[:, [gate]], 100 * torch.eye(4)[other]
+        p = Operands(x[None, :, None], zeros, zeros, w_ih, torch.zeros(4, 1), b_ih=bias)
+        c = run_layer(p, Options())[2][:, 0]
+        torch.testing.assert_close(c.double(), function(x.double()), rtol=4e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"w_hh": torch.zeros(20, 4)},
+            r"recurrent weight must be .* \[20, 5\] .* got .* \[20, 4\]",
+        ),
+        ({"b_ih": torch.zeros(20).double()}, "input bias must be torch.float32 .* torch.float64"),
+        ({"h0": torch.zeros(3, 5)}, r"h0 must be .* \[2, 5\]"),
+        ({"c0": torch.zeros(2, 2, 5)}, r"c0 must be .* \[1, 2, 5\]"),
+        ({"lengths": torch.tensor([1, 4])}, r"lengths must be within 0\.\.3, got 4"),
+        ({"lengths": torch.tensor([-1, 2])}, "got -1"),
+        ({"gate_norm": torch.ones(2, 20)}, "given together"),
+    ],
+)
+def test_nothing_unchecked_reaches_the_pointers(change, message):
+    p, options = random_problem(0, 3, 2, 4, 5, chance=0)
+    with pytest.raises(ValueError, match=message):
+        run_layer(p._replace(**change), options)
