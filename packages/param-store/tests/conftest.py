@@ -4,6 +4,7 @@ import pytest
 
 import param_store
 from param_store import _backend
+from param_store._cluster import ShardProcess
 
 BACKENDS = ["reference", "baseline"]
 if platform.machine() == "x86_64":
@@ -65,7 +66,6 @@ def serve():
     started = []
 
     def start(*flags, port=0):
-        from param_store._cluster import ShardProcess
 
         started.append(shard := ShardProcess([f"--port={port}", *map(str, flags)]))
         shard.address = shard.wait_until_ready()

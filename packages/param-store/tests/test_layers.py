@@ -122,6 +122,8 @@ def test_bad_offsets_make_no_rows(local):
     assert len(bag.table) == 0
 
 
+# Dynamo reads `.grad` after any graph break, and hides the warning unless warnings are errors.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_layers_run_inside_a_compiled_model(local):
     model = nn.Sequential(ps.Embedding(local.table("t", dim=2)), nn.Tanh())
     output = torch.compile(model, backend="eager")(IDS)

@@ -21,8 +21,8 @@ with ps.LocalCluster(2) as cluster, ps.connect(cluster.addresses) as store:
     table = store.table("t", dim=4)
     busy = threading.Thread(target=lambda: [table.pull(torch.arange(999)) for _ in range(200)])
     busy.start()
-    loader = torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=batch_in_worker)
-    for _ in range(3):
+    loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=batch_in_worker)
+    for _ in range(12):
         for refused in loader:
             assert refused
             table.push([1], torch.ones(1, 4))

@@ -43,7 +43,7 @@ def _chosen() -> tuple[str, PlainKernels]:
 
 
 def backend() -> str:
-    """ "avx512", "avx2", "baseline" or "reference". PARAM_STORE_BACKEND forces one."""
+    """One of "avx512", "avx2", "baseline" or "reference". PARAM_STORE_BACKEND forces one."""
     return _chosen()[0]
 
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from param_store._errors import DataLossError, message_of
 
@@ -63,9 +64,9 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
 
     group = serve.add_argument_group("for ElasticDL clients")
 
-    def add_both(name: str, **options: object) -> None:
+    def add_both(name: str, **options: Any) -> None:
         """ElasticDL spells its flags with underscores."""
-        group.add_argument(f"--{name}", f"--{name.replace('-', '_')}", **options)  # type: ignore[arg-type]
+        group.add_argument(f"--{name}", f"--{name.replace('-', '_')}", **options)
 
     switch = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
     add_both("opt-type", default="SGD", help="SGD, Adam or Adagrad (SGD)")

@@ -1,4 +1,4 @@
-"""Counter-based random numbers: the twin of csrc/random.h. Stored tables depend on each constant."""
+"""Counter-based random numbers: the twin of csrc/random.h. Stored tables depend on them."""
 
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -24,7 +24,8 @@ def mix(x: Array) -> Array:
     """SplitMix64's finaliser, on uint64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def draw(keys: Array, n: int | Array) -> Array:
@@ -43,7 +44,7 @@ def unit_values(initializer: Initializer, keys: Array, dim: int) -> Array:
     if initializer == Initializer.CONSTANT:
         return np.ones(bits.shape)
     if initializer == Initializer.UNIFORM:
-        return 2 * _fraction(bits) - 1
+        return np.asarray(2 * _fraction(bits) - 1)
     values, attempt = _normal(bits, 0), 0
     while initializer == Initializer.TRUNCATED_NORMAL and (far := np.abs(values) > 2).any():
         attempt += 1

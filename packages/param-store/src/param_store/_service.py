@@ -103,9 +103,9 @@ class Service:
         if self._engine.history.has_applied(request.header):
             return
         # With "unless", the first of several clients to make a dense parameter sets its value.
-        if "unless" in request.header:
-            if need(request.header, "unless", str) in self._engine.state.tables:
-                return
+        tables = self._engine.state.tables
+        if "unless" in request.header and need(request.header, "unless", str) in tables:
+            return
         kept = {k: v for k, v in request.header.items() if k in ("actions", "client", "sequence")}
         self._engine.change(Message(kept, request.arrays))
 

@@ -27,7 +27,11 @@ MAX_NAME_BYTES = 255
 MAX_CALL_BYTES = 2**34
 
 # In the order of csrc/rows.h. NumPy has no bfloat16, so it is held as its 16 bits.
-STORAGE = {"float32": np.dtype("<f4"), "float64": np.dtype("<f8"), "bfloat16": np.dtype("<u2")}
+STORAGE: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float64": np.dtype("<f8"),
+    "bfloat16": np.dtype("<u2"),
+}
 
 _DISTRIBUTIONS = {
     "uniform": Initializer.UNIFORM,
@@ -194,4 +198,5 @@ class Settings:
     def from_json(cls, data: Any) -> "Settings":
         if not isinstance(data, dict):
             raise ValueError(f"settings must be an object, got {data!r}")
-        return cls(**data | {"optimizer": optimizer_from_json(data.get("optimizer"))})
+        fields: dict[str, Any] = dict(data, optimizer=optimizer_from_json(data.get("optimizer")))
+        return cls(**fields)

@@ -11,6 +11,7 @@ import torch
 from param_store import _grpc_transport, _tensors, _transfer
 from param_store._client import Client
 from param_store._elasticdl import checkpoint as elasticdl_checkpoint
+from param_store._errors import DataLossError
 from param_store._grpc_transport import GrpcTransport, PathLike
 from param_store._handles import Dense, Table
 from param_store._optimizers import RowOptimizer, optimizer_from_json, real
@@ -96,14 +97,26 @@ class Store:
         with self._client.changing:
             known = self._find(name, dense=False, required=dim is None)
             settings = Settings(name, **given) if known is None else _agreed(known, given)
-            # Defining is repeatable, and completes a table whose maker reached only some shards.
-            if known is None or any(name not in s["tables"] for s in self._client.describe()):
+            if known is None or self._is_half_made(name):
                 self._client.define(settings)
             self._client.settings[name] = settings
         return Table(self._client, name)
 
+    def _is_half_made(self, name: str) -> bool:
+        """Whether the table's maker has reached only some shards. A used one reached them all."""
+        found = [shard["tables"].get(name) for shard in self._client.describe()]
+        used = any(table and (table["step"] or table["rows"]) for table in found)
+        if used and None in found:  # unless another client made and used it during that call
+            for shard in self._client.describe():
+                if name not in shard["tables"]:
+                    raise DataLossError(
+                        f"shard {shard['shard']} has lost all its rows of table {name!r}; "
+                        "roll back with store.load() or store.restore()"
+                    )
+        return None in found
+
     def dense(self, name: str, value: Any = None, optimizer: RowOptimizer | None = None) -> Dense:
-        """Makes a dense parameter that starts at `value`, or attaches to one and keeps its value."""
+        """Makes a dense parameter that starts at `value`, or attaches to one as it is."""
         given: dict[str, Any] = {} if optimizer is None else {"optimizer": optimizer}
         with self._client.changing:
             known = self._find(name, dense=True, required=value is None)

@@ -18,7 +18,7 @@ def id_array(ids: Any, name: str = "ids") -> Array:
     array = np.asarray(ids)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers that fit in int64, got {array.dtype}")
-    return np.require(array, np.int64, "CAE")
+    return np.require(array, np.int64, ["C", "A", "E"])
 
 
 def row_array(values: Any, shape: tuple[int, ...], dtype: str, name: str) -> Array:

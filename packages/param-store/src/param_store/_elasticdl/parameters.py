@@ -62,7 +62,7 @@ class EmbeddingTable:
             )
         with self._lock:
             table = self._open("float64" if rows.dtype == np.float64 else "float32")
-            table.assign(ids, np.require(rows, table.settings.storage, "CA"))
+            table.assign(ids, np.require(rows, table.settings.storage, ["C", "A"]))
 
     def clear(self) -> None:
         with self._lock:

@@ -1,0 +1,186 @@
+"""One step is a pull and an Adagrad push of 8,192 Zipf(1.1) ids, dim 64, on a million rows.
+
+    python packages/param-store/benchmarks/speed.py [ROW...] [--repeats N] [--rows N]
+
+The rows are sparse, fbgemm, ray, durable and large; the default is all. The peers are not part of
+the workspace: install `ray`, and `fbgemm-gpu-cpu` with the torch release that it was built for.
+Ray queries cloud metadata addresses when it starts, so its row runs only under
+scripts/loopback-only. `large` uses ten times the rows: about 6 GB of memory, and as much disk.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import socket
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import param_store as ps
+
+BATCH, DIM, LR, EPS = 8192, 64, 0.01, 1e-8
+TURN = 10  # steps that one contender takes before the next has its turn
+GRAD = torch.randn(BATCH, DIM, generator=torch.Generator().manual_seed(0))
+
+
+def batches(rows):
+    """Endless fresh batches. Popular ids are scattered over the table."""
+    rng = np.random.default_rng(0)
+    while True:
+        yield torch.from_numpy(rng.zipf(1.1, BATCH) % rows * 2654435761 % rows)
+
+
+def race(contenders, repeats):
+    """Median milliseconds a step for each (step, rows), taking turns on the same batches."""
+    streams = [batches(rows) for _, rows in contenders]
+    times = [[] for _ in contenders]
+    for _ in range(repeats + 1):
+        for (step, _), stream, own in zip(contenders, streams, times, strict=True):
+            for ids in [next(stream) for _ in range(TURN)]:
+                start = time.perf_counter()
+                step(ids)
+                own.append(time.perf_counter() - start)
+    return [1000 * statistics.median(own[TURN:]) for own in times]
+
+
+def ours(store, rows):
+    table = store.table("items", dim=DIM, optimizer=ps.optim.Adagrad(lr=LR, eps=EPS))
+    for start in range(0, rows, BATCH):
+        table.pull(torch.arange(start, min(rows, start + BATCH)))
+    layer = ps.Embedding(table)
+    return stepper(layer, ps.StoreOptimizer(layer)), rows
+
+
+def stepper(layer, optimizer):
+    def step(ids):
+        optimizer.zero_grad()
+        layer(ids).backward(GRAD)
+        optimizer.step()
+
+    return step
+
+
+@contextlib.contextmanager
+def one_shard(**options):
+    with ps.LocalCluster(1, **options) as cluster, ps.connect(cluster.addresses) as store:
+        yield store
+
+
+def speedup(name, times, target):
+    ratio = times[1] / times[0]
+    print(f"| {name} | {times[0]:.2f} ms | {times[1]:.2f} ms | {ratio:.2f}x | {target} |")
+
+
+def sparse(rows, repeats):
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    layer = torch.nn.Embedding(rows, DIM, sparse=True)
+    peer = stepper(layer, torch.optim.Adagrad(layer.parameters(), lr=LR, eps=EPS))
+    times = race([ours(ps.connect(), rows), (peer, rows)], repeats)
+    speedup("in process, against sparse `nn.Embedding`", times, "2.5x")
+
+
+def fbgemm(rows, repeats):
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+    layer = tables.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, DIM, tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)],
+        optimizer=EmbOptimType.EXACT_ADAGRAD,
+        learning_rate=LR,
+        eps=EPS,
+    )
+    offsets = torch.arange(BATCH + 1)
+    peer = lambda ids: layer(ids, offsets).backward(GRAD)  # noqa: E731
+    times = race([ours(ps.connect(), rows), (peer, rows)], repeats)
+    speedup("in process, against FBGEMM", times, "2x")
+
+
+class Actor:
+    def __init__(self, rows):
+        self.weight, self.sums = torch.rand(rows, DIM), torch.zeros(rows, DIM)
+
+    def pull(self, ids):
+        return self.weight.index_select(0, torch.tensor(ids)).numpy()
+
+    def push(self, ids, grads):
+        ids, grads = torch.tensor(ids), torch.tensor(grads)
+        sums = self.sums.index_select(0, ids).addcmul_(grads, grads)
+        self.sums.index_copy_(0, ids, sums)
+        self.weight.index_add_(0, ids, grads.div_(sums.sqrt_().add_(EPS)), alpha=-LR)
+
+
+def ray(rows, repeats):
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    if routes or "lo" not in dict(socket.if_nameindex()).values():
+        raise OSError("Ray starts only under scripts/loopback-only")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    with ray.init(include_dashboard=False, logging_level="ERROR"), one_shard() as store:
+        actor = ray.remote(Actor).remote(rows)
+
+        def peer(ids):  # like ours, it sends each distinct id once
+            distinct, places = ids.unique(return_inverse=True)
+            found = torch.tensor(ray.get(actor.pull.remote(distinct.numpy())))
+            found.index_select(0, places)
+            grads = found.zero_().index_add_(0, places, GRAD)
+            ray.get(actor.push.remote(distinct.numpy(), grads.numpy()))
+
+        times = race([ours(store, rows), (peer, rows)], repeats)
+    speedup("one gRPC shard, against a Ray actor", times, "2.5x")
+
+
+def durable(rows, repeats):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        one_shard(directory=folder, durable=True) as logged,
+        one_shard() as plain,
+    ):
+        times = race([ours(logged, rows), ours(plain, rows)], repeats)
+    speedup("`--durable`, against not", times, "0.5x")
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def large(rows, repeats):
+    small, many = ours(ps.connect(), rows), 10 * rows
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    before = resident_bytes("VmRSS")
+    with ps.connect() as store, tempfile.TemporaryDirectory() as folder:
+        big = ours(store, many)
+        held = resident_bytes("VmRSS") - before
+        store.save(folder)
+        peak = resident_bytes("VmHWM") - before
+        speedup(f"{many:,} rows, against {rows:,}", race([big, small], repeats), "0.67x")
+    extra = held / many - 2 * DIM * 4
+    print(f"| bytes a row beyond values and slots | {extra:.1f} | | | at most 40 |")
+    print(f"| peak memory while growing and saving | | | {peak / held:.2f}x | at most 1.25x |")
+
+
+def main():
+    settings = {row.__name__: row for row in (sparse, fbgemm, ray, durable, large)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="ROW", help=", ".join(settings))
+    parser.add_argument("--repeats", type=int, default=30, help=f"turns of {TURN} steps")
+    parser.add_argument("--rows", type=int, default=10**6)
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - settings.keys():
+        parser.error(f"ROW must be among {list(settings)}, got {sorted(unknown)}")
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {ps.backend()}\n")
+    print("| Setting | param-store | Other | Speed | Target |\n|---|---|---|---|---|")
+    for name in flags.names or settings:
+        try:
+            settings[name](flags.rows, flags.repeats)
+        except (ImportError, OSError) as error:
+            print(f"| {name} | not run: {str(error).splitlines()[0]} | | | |")
+
+
+if __name__ == "__main__":
+    main()
