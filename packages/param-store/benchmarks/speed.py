@@ -115,13 +115,12 @@ class Actor:
 
 
 def ray(rows, repeats):
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    if routes or "lo" not in dict(socket.if_nameindex()).values():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
         raise OSError("Ray starts only under scripts/loopback-only")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
-    with ray.init(include_dashboard=False, logging_level="ERROR"), one_shard() as store:
+    with ray.init("local", include_dashboard=False, logging_level="ERROR"), one_shard() as store:
         actor = ray.remote(Actor).remote(rows)
 
         def peer(ids):  # like ours, it sends each distinct id once

@@ -12,14 +12,14 @@ import gc, threading, torch, param_store as ps
 
 def batch_in_worker(batch):
     try:
-        table.pull([1])
+        table.push([1], torch.ones(1, 4))
     except RuntimeError as error:
         store.close(); cluster.close(); gc.collect()
         return "forked" in str(error)
 
 with ps.LocalCluster(2) as cluster, ps.connect(cluster.addresses) as store:
     table = store.table("t", dim=4)
-    busy = threading.Thread(target=lambda: [table.pull(torch.arange(999)) for _ in range(200)])
+    busy = threading.Thread(target=lambda: [(table.pull(range(999)), len(table)) for _ in range(200)])
     busy.start()
     loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=batch_in_worker)
     for _ in range(12):

@@ -1,6 +1,7 @@
 """The client of a group of shards, on NumPy arrays: routing, numbering and watching for loss."""
 
 import concurrent.futures
+import contextlib
 import secrets
 import threading
 from collections.abc import Generator, Sequence
@@ -57,13 +58,19 @@ class Client:
         self.shards = range(transport.num_shards)
         self.settings: dict[str, Settings] = {}
         self.loads = 0  # how often this client has replaced the state
-        self.changing = threading.RLock()
+        self._changing = threading.RLock()
         self._name, self._sequence = secrets.token_hex(8), 0
         self._marks: dict[int, list[Any]] = {}
         self._marks_lock = threading.Lock()
         self._prefetcher = concurrent.futures.ThreadPoolExecutor(1, "param-store-prefetch")
         self._prefetch: concurrent.futures.Future[list[Array]] | None = None
         self._closed = False
+
+    @property
+    def changing(self) -> contextlib.AbstractContextManager[bool]:
+        """The lock that orders this client's changes."""
+        self.transport.require_usable()  # first, since a fork may have copied the lock held
+        return self._changing
 
     def call(
         self, requests: dict[int, Message], *, watch: bool = True, **options: Any

@@ -191,6 +191,9 @@ class GrpcTransport:
             for call in calls:
                 call.cancel()
 
+    def require_usable(self) -> None:
+        _refuse_if_forked()
+
     def close(self) -> None:
         if not _forked_from_grpc:
             self._closed.set()

@@ -24,8 +24,7 @@ def mix(x: Array) -> Array:
     """SplitMix64's finaliser, on uint64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
-    return x
+    return np.asarray(x ^ (x >> np.uint64(31)))
 
 
 def draw(keys: Array, n: int | Array) -> Array:

@@ -18,7 +18,7 @@ from param_store._settings import integer
 
 _TICK_S = 0.05
 _PATIENCE_S = 0.25  # after this, a call that waits for the engine tells its client to ask again
-_GRACE_S = 2.0
+_GRACE_S = 0.25  # short, since an idle client uses all of it and a cut call is retried
 _RETRY_SAVE_S = 10.0
 
 

@@ -6,7 +6,7 @@ A change is a message whose `actions` are applied all or not at all:
     {"do": "create", "table": name}               ids
     {"do": "assign", "table": name}               ids, rows
     {"do": "push", "table": name, "options": {}}  ids, gradients
-    {"do": "note", "values": {...}}               no arrays; kept for an adapter
+    {"do": "note", "values": {...}}               no arrays; ints kept for an adapter
 
 A dump is one message that describes the state, then a message for each chunk of records.
 """
@@ -73,7 +73,10 @@ class State:
             if verb == "define":
                 self._define(Settings.from_json(action.get("settings")), defined)
             elif verb == "note":
-                steps.append(partial(self.notes.update, need(action, "values", dict)))
+                values = need(action, "values", dict)
+                if not all(isinstance(value, int) for value in values.values()):
+                    raise ValueError(f"notes must be ints, got {values!r:.100}")
+                steps.append(partial(self.notes.update, values))
             else:
                 name = need(action, "table", str)
                 table = defined[name] if name in defined else self.table(name)

@@ -18,6 +18,9 @@ class Transport(Protocol):
 
     def dump(self, shard: int, request: Message) -> Generator[Message, None, None]: ...
 
+    def require_usable(self) -> None:
+        """Raises in a process where this transport cannot work."""
+
     def close(self) -> None: ...
 
 
@@ -36,6 +39,9 @@ class LocalTransport:
 
     def dump(self, shard: int, request: Message) -> Generator[Message, None, None]:
         return self._service.dump(request)
+
+    def require_usable(self) -> None:
+        """A forked child gets a copy of the store, which works."""
 
     def close(self) -> None:
         self._service = Service(Engine())
