@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 
 import pytest
@@ -131,3 +132,20 @@ def test_a_batch_that_always_kills_is_given_up():
     ):
         list(loader)
     assert loader.stats().restarts == 2
+
+
+def test_breaking_off_near_the_end_leaves_no_batches_behind():
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True, seed=0)
+    for _ in range(10):
+        iterator = iter(loader)
+        assert [next(iterator).item() for _ in range(3)] == [0, 1, 2]
+    assert len(iterator._pool.answers) <= 2
+
+
+def test_a_copy_of_a_loader_goes_its_own_way():
+    loader = DataLoader(Noisy(6), 2, sampler=DistributedSampler(range(6), 1, 0), seed=0)
+    first = list(loader)
+    clone = pickle.loads(pickle.dumps(loader))
+    clone.sampler.set_epoch(0)
+    assert (clone.sampler.epoch, loader.state_dict()["epoch"]) == (0, 1)
+    assert_same(epochs(clone, 2), [first, list(loader)])

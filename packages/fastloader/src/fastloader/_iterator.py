@@ -54,6 +54,8 @@ class LoaderIterator(ABC):
             batch = self._next(cursor)
             if batch is StopIteration and self._may_roll_over:
                 # The state was saved after the last batch, when that could not be known yet.
+                cursor.finished = True
+                self._end()
                 cursor = self._begin()
                 batch = self._next(cursor)
             self._may_roll_over = False

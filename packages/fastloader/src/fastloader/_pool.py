@@ -1,5 +1,6 @@
 """The contract that process and thread workers share."""
 
+import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -18,6 +19,7 @@ class Pool(ABC):
         # For each worker, the index and seed of every ticket that it has yet to answer.
         self.tasks: list[dict[int, tuple[Any, int | None]]] = [{} for _ in range(size)]
         self.closed = False
+        self.owner = os.getpid()  # a forked child inherits the pool, but not its workers
         self._meter = meter
         self._next_ticket = 0
         self._first_wanted = 0
@@ -29,10 +31,11 @@ class Pool(ABC):
         self._send(worker, ticket, index, seed)
         return ticket
 
-    def abandon(self) -> None:
-        """Drops the answers to all tasks so far. They are still worked on, as in torch."""
-        self._first_wanted = self._next_ticket
-        self.answers.clear()
+    def abandon(self, keep_from: int | None = None) -> None:
+        """Drops the answers to earlier tasks, or all. They are still worked on, as in torch."""
+        self._first_wanted = self._next_ticket if keep_from is None else keep_from
+        for ticket in [ticket for ticket in self.answers if ticket < self._first_wanted]:
+            del self.answers[ticket]
 
     def report(self) -> str:
         """What each busy worker is doing."""

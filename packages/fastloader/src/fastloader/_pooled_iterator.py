@@ -2,7 +2,9 @@
 
 import math
 import multiprocessing
+import os
 import weakref
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -34,11 +36,12 @@ class _Guess(NamedTuple):
 class PooledIterator(LoaderIterator):
     _pool: Pool | None = None
     _guess: _Guess | None = None
+    _marks: Sequence[Mark] = ()  # of the last epoch that these workers read
     _feed: Feed
 
     @property
     def closed(self) -> bool:
-        return self._pool is not None and self._pool.closed
+        return self._pool is not None and (self._pool.closed or self._pool.owner != os.getpid())
 
     def _anticipate(self) -> None:
         cursor = self._progress.upcoming()
@@ -59,19 +62,23 @@ class PooledIterator(LoaderIterator):
         pool = self._running(draws.base_seed if seed is None else seed)
         guess, self._guess = self._guess, None
         if guess and guess.key == self._key(cursor):
+            pool.abandon(next(iter(guess.feed.pending), None))
             self._feed = guess.feed
+            self._fill(pool, self._feed, settings.window)
             return
         pool.abandon()
+        starts = cursor.marks or [Mark()] * job.num_workers
         if job.iterable:
-            cursor.marks = cursor.marks or [Mark()] * job.num_workers
+            # Until a worker delivers, its dataset's state is the one from the last epoch's end.
+            carried = [Mark(state=mark.state if mark.ended else None) for mark in self._marks]
+            self._marks = cursor.marks = cursor.marks or carried or starts
             cursor.carries = settings.persistent
             self._feed = StreamFeed(pool, settings, cursor.turn)
         elif seed is None:
             self._feed = MapFeed(pool, settings, cursor.owed(indices), None)
         else:
             self._feed = self._seeded_feed(pool, cursor)
-        for worker in range(job.num_workers):
-            start = cursor.marks[worker] if job.iterable else Mark()
+        for worker, start in enumerate(starts):
             pool.begin(worker, Begin(self._dataset_epoch(cursor), seed, start))
         self._fill(pool, self._feed, settings.window)
 
@@ -173,3 +180,4 @@ class PooledIterator(LoaderIterator):
             self._stager.close()
         if self._pool and not self._settings.persistent:
             self._pool.close()
+            self._pool, self._marks = None, ()

@@ -32,7 +32,6 @@ class ProcessPool(Pool):
         self._context = context
         self._base_seed = base_seed
         self._max_lent = max_lent
-        self._owner = os.getpid()
         self._packer = Packer(None)  # indices may be tensors, which pickle their whole storage
         self._poller = select.poll()
         self._workers: dict[int, WorkerProcess] = {}
@@ -47,8 +46,11 @@ class ProcessPool(Pool):
             self.close()
             raise
 
-    def begin(self, worker: int, message: Begin) -> None:
+    def abandon(self, keep_from: int | None = None) -> None:
+        super().abandon(keep_from)
         self._deaths.clear()
+
+    def begin(self, worker: int, message: Begin) -> None:
         self._begun[worker] = message
         self._post(self._workers[worker], message)
 
@@ -83,7 +85,7 @@ class ProcessPool(Pool):
         return text
 
     def close(self) -> None:
-        if self.closed or os.getpid() != self._owner:
+        if self.closed or os.getpid() != self.owner:
             return
         self.closed = True
         self.answers.clear()

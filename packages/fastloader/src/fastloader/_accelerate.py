@@ -1,0 +1,45 @@
+"""Keeping our loader under Hugging Face Accelerate, whose `prepare` swaps in a stock one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from fastloader._loader import DataLoader
+
+_SETTINGS = (
+    "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context "
+    "prefetch_factor persistent_workers pin_memory_device in_order use_shared_memory "
+    "use_buffer_reader seed worker_type device places return_list feed_list"
+)
+
+
+def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    """`accelerator.prepare(loader)`, with fastloader and its options still doing the loading."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"loader must be a fastloader.DataLoader, got {type(loader).__name__}")
+    prepared = accelerator.prepare(loader)
+    stock = vars(prepared).get("base_dataloader")
+    if stock is None:
+        raise TypeError(
+            f"accelerator.prepare must return a wrapper with a base_dataloader, "
+            f"got {type(prepared).__name__}"
+        )
+    options = {name: getattr(loader, name) for name in _SETTINGS.split()}
+    if stock.batch_size is None and stock.batch_sampler is not None:
+        options["batch_sampler"] = stock.batch_sampler
+    else:
+        options |= {"batch_size": stock.batch_size, "drop_last": stock.drop_last}
+        if not isinstance(stock.dataset, IterableDataset):
+            options["sampler"] = stock.sampler
+    ours: DataLoader[Any] = DataLoader(stock.dataset, generator=stock.generator, **options)
+
+    def load_state_dict(state: Mapping[str, Any]) -> None:
+        ours.load_state_dict(state)
+        # The wrapper numbers the epochs itself, and answers state_dict() from a copy.
+        prepared.iteration, prepared.dl_state_dict = state["epoch"], ours.state_dict()
+
+    prepared.base_dataloader = ours
+    prepared.dl_state_dict = ours.state_dict()
+    prepared.load_state_dict = load_state_dict
+    return prepared

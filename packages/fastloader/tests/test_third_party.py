@@ -1,0 +1,133 @@
+"""The real Lightning, Hugging Face datasets and Accelerate, offline."""
+
+import os
+from itertools import islice
+
+import pytest
+import torch
+
+import fastloader
+from fastloader import DataLoader
+from helpers import Noisy, assert_same, epochs
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+pytestmark = [
+    # Lightning gives advice through warnings, and all three use names that torch has deprecated.
+    pytest.mark.filterwarnings("ignore:::lightning"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
+
+
+def fit(loader, folder, checkpoint=None, **saving):
+    import lightning
+
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch, _):
+            seen.append(batch)
+            return self.weight.square()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], **quiet)
+    trainer.fit(Model(), loader, ckpt_path=checkpoint)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("saving", "steps"), [({"every_n_epochs": 1}, [3, 6]), ({"every_n_train_steps": 1}, [2, 3, 4])]
+)
+def test_lightning_resumes_exactly(saving, steps, tmp_path):
+    def make(workers):
+        return DataLoader(Noisy(6), 2, True, num_workers=workers, persistent_workers=True, seed=1)
+
+    want = fit(make(0), tmp_path, **saving)
+    assert_same(want, [batch for epoch in epochs(make(0), 3) for batch in epoch])
+    for step in steps:
+        got = fit(make(2), tmp_path / "again", tmp_path / f"step={step}.ckpt", **saving)
+        assert_same(got, want[step:])
+
+
+def test_lightnings_rebuilt_loader_keeps_our_options():
+    from lightning.pytorch.utilities.data import _update_dataloader
+
+    options = {"seed": 4, "worker_type": "thread", "use_shared_memory": False, "device": "cpu"}
+    sampler = torch.utils.data.DistributedSampler(range(8), 2, 1, shuffle=False)
+    rebuilt = _update_dataloader(DataLoader(range(8), 2, True, num_workers=1, **options), sampler)
+    assert type(rebuilt) is DataLoader
+    assert {name: getattr(rebuilt, name) for name in options} == options
+    assert torch.cat(list(rebuilt)).tolist() == [1, 3, 5, 7]
+
+
+@pytest.fixture
+def table():
+    import datasets
+
+    return datasets.Dataset.from_dict({"n": list(range(24))})
+
+
+def numbers(batches):
+    return [n for batch in batches for n in batch["n"].tolist()]
+
+
+def test_datasets_are_read_once(table):
+    assert numbers(DataLoader(table, 5, num_workers=2)) == list(range(24))
+    stream = table.to_iterable_dataset(num_shards=4)
+    assert sorted(numbers(DataLoader(stream, 5, num_workers=2))) == list(range(24))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_datasets_stream_resumes_and_then_starts_again(table, workers):
+    def make():
+        stream = table.to_iterable_dataset(num_shards=4)
+        return DataLoader(stream, 4, num_workers=workers, persistent_workers=True)
+
+    want, first, second = numbers(make()), make(), make()
+    head = numbers(islice(first, 3))
+    state = first.state_dict()
+    assert all(stream[2] is not None for stream in state["streams"])
+    second.load_state_dict(state)
+    assert head + numbers(second) == want
+    assert numbers(second) == want
+
+
+def test_accelerate_keeps_our_loader_and_resumes():
+    from accelerate import Accelerator
+
+    def make():
+        return DataLoader(Noisy(6), 2, True, num_workers=2, seed=1)
+
+    want = epochs(make(), 3)
+    prepared = fastloader.prepare(Accelerator(cpu=True), make())
+    assert_same(list(prepared), want[0])
+    assert prepared.stats().batches == 3
+    assert_same(next(iter(prepared)), want[1][0])
+    again = fastloader.prepare(Accelerator(cpu=True), make())
+    again.load_state_dict(prepared.state_dict())
+    assert_same(epochs(again, 2), [want[1][1:], want[2]])
+
+
+def test_accelerates_sharding_and_dispatching_survive(table):
+    from types import SimpleNamespace
+
+    from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
+
+    accelerator = Accelerator(cpu=True)
+    stream = DataLoader(table.to_iterable_dataset(), 5)
+    assert numbers(fastloader.prepare(accelerator, stream)) == list(range(24))
+    got = []
+    for rank in (0, 1):
+        shard = SimpleNamespace(prepare=lambda x, rank=rank: prepare_data_loader(x, None, 2, rank))
+        got += numbers(fastloader.prepare(shard, DataLoader(table, 4, True, seed=0)))
+    assert sorted(got) == list(range(24))
