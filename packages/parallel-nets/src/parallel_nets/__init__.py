@@ -1,5 +1,6 @@
 """Runs n networks in one batched pass, and trains each as it would train alone."""
 
+from parallel_nets import optim
 from parallel_nets._alf.encoding import EncodingNetwork, ParallelEncodingNetwork
 from parallel_nets._alf.images import (
     ImageDecodingNetwork,
@@ -27,7 +28,8 @@ from parallel_nets._alf.values import (
     QNetwork,
     ValueNetwork,
 )
-from parallel_nets._ensemble import Ensemble, PerMember
+from parallel_nets._ensemble import Ensemble
+from parallel_nets._nests import PerMember
 from parallel_nets._rules import register_rule
 from spec_core import BoundedTensorSpec, TensorSpec
 
@@ -63,6 +65,7 @@ __all__ = [
     "ValueNetwork",
     "add_n",
     "identity",
+    "optim",
     "register_rule",
     "variance_scaling_init",
 ]

@@ -31,7 +31,7 @@ def static_reason(layer: StackedLayer) -> str | None:
     for name in _compat.CALL_HOOKS:
         if settings[name]:
             return "it has hooks, which must see each member alone"
-    if "_blueprint" in settings:
+    if issubclass(blueprint.kind, StackedLayer):
         return "it is an ensemble itself"
     return None
 
@@ -61,6 +61,8 @@ class Attempt:
             if mode.failure is not None:
                 raise mode.failure
             self._require_unchanged()
+            if any(_is_among(tensor, mode.parameters) for tensor, _ in mode.undo):
+                self._members.may_have_written = True
             return map_leaves(self._result, output)
         finally:
             _compat.leave_vmap()
@@ -93,16 +95,17 @@ class Attempt:
         self.notes[id(layer)] = f"{name} is called once for each member"
 
     def _parameter(self, stacked: Tensor) -> Tensor:
-        return _compat.hide_axis(self._members.of(stacked), 0, self._mode.level)
+        self._mode.parameters.append(self._members.of(stacked))
+        return _compat.hide_axis(self._mode.parameters[-1], 0, self._mode.level)
 
     def _buffer(self, stacked: Tensor) -> Tensor:
         self._mode.lasting.append(self._members.of(stacked))
-        return self._parameter(stacked)
+        return _compat.hide_axis(self._mode.lasting[-1], 0, self._mode.level)
 
     def _own(self, name: str, values: list[Any], is_label: bool) -> Any:
         if is_label:
             return values[self._members.indices[0]]
-        values = [values[i] for i in self._members.indices]
+        values = [self._members.of(values[i]) for i in self._members.indices]
         if all(isinstance(value, Tensor) for value in values):
             self._mode.copies.append(torch.stack(values))
             return self._mode.hide(self._mode.copies[-1])
@@ -120,7 +123,10 @@ class Attempt:
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return self._mode.reveal(leaf)
+            tensor = self._mode.reveal(leaf)
+            held = (*self._mode.lasting, *self._mode.parameters)
+            aliases = any(_compat.shares_memory(tensor, other) for other in held)
+            return tensor.clone() if aliases else tensor
         if not is_constant(leaf):
             raise Unbatchable(f"it returns a {type(leaf).__name__}")
         return leaf
@@ -156,6 +162,7 @@ class Attempt:
         mode = self._mode
         active = _compat.pop_function_mode()
         try:
+            mode.refuse_checkpointing()
             self._require_unchanged()
             suspended = _compat.suspend_vmap()
             try:
@@ -214,6 +221,10 @@ class Attempt:
         if given.get("is_causal") is None and self._mode.is_batched(given.get("mask")):
             given["is_causal"] = False  # only a hint, for which torch would read the mask
         return twin.forward(**given)
+
+
+def _is_among(tensor: Tensor, tensors: list[Tensor]) -> bool:
+    return any(tensor is other for other in tensors)
 
 
 class RuleError(Exception):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
 
+tree_map: Callable[..., Any] = torch.utils._pytree.tree_map
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # Exceptions that say nothing about whether a layer can be batched.
@@ -96,3 +98,8 @@ def fused_adam(
     kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
     options = {"eps": eps, "weight_decay": weight_decay, "amsgrad": False, "maximize": False}
     kernel(*tensors, lr=lr, beta1=beta1, beta2=beta2, **options)
+
+
+def call_opaquely(function: Callable[..., Any], *args: Any) -> Any:
+    """Under Dynamo, puts the call in the graph without tracing into it."""
+    return torch._dynamo.nonstrict_trace(function)(*args)

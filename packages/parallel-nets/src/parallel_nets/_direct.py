@@ -19,9 +19,6 @@ from parallel_nets._twins import Members
 Step: TypeAlias = Callable[[Any, Tensor, Members], Tensor]
 Chain: TypeAlias = list[tuple[Step, StackedLayer]]
 
-# By layer class: the function that gives a layer's chain, or None if it has none.
-PLANNERS: dict[type, Callable[[Any], Chain | None]] = {}
-
 
 def chain_of(layer: Any, *, is_root: bool = False) -> Chain | None:
     if not (is_root or is_stacked(layer)):
@@ -98,13 +95,24 @@ def _elementwise(function: Callable[..., Tensor], *names: str) -> Step:
     return step
 
 
-_SMOOTH: list[Any] = [F.elu, F.gelu, F.leaky_relu, F.mish, F.silu, F.softplus]
+_OUT_OF_PLACE: list[Any] = [
+    torch.tanh,
+    torch.sigmoid,
+    F.elu,
+    F.gelu,
+    F.leaky_relu,
+    F.mish,
+    F.silu,
+    F.softplus,
+]
 _ACTIVATIONS: dict[Any, Step] = {
-    **dict.fromkeys((torch.relu, torch.relu_, F.relu), _relu),
-    **dict.fromkeys((torch.tanh, torch.tanh_, F.tanh), _elementwise(torch.tanh)),
-    **dict.fromkeys((torch.sigmoid, torch.sigmoid_, F.sigmoid), _elementwise(torch.sigmoid)),
-    **{f: _elementwise(f) for f in _SMOOTH},
+    torch.relu: _relu,
+    torch.relu_: _relu,
+    F.relu: _relu,
+    torch.tanh_: _elementwise(torch.tanh),
+    torch.sigmoid_: _elementwise(torch.sigmoid),
 }
+_ACTIVATIONS.update((function, _elementwise(function)) for function in _OUT_OF_PLACE)
 
 
 def activation_chain(layer: StackedLayer, function: Any) -> Chain | None:
@@ -120,22 +128,23 @@ def _single(step: Step, *parameters: str) -> Callable[[Any], Chain | None]:
     return planner
 
 
-PLANNERS.update(
-    {
-        nn.Sequential: lambda layer: join(*map(chain_of, layer._modules.values())),
-        nn.Identity: lambda layer: [],
-        nn.Linear: _single(linear, "weight", "bias"),
-        **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _single(conv, "weight", "bias")),
-        nn.LayerNorm: _single(_layer_norm, "weight", "bias"),
-        nn.Flatten: _single(_flatten),
-        nn.Dropout: _single(_dropout),
-        nn.ReLU: _single(_relu),
-        nn.Tanh: _single(_elementwise(torch.tanh)),
-        nn.Sigmoid: _single(_elementwise(torch.sigmoid)),
-        nn.SiLU: _single(_elementwise(F.silu)),
-        nn.Mish: _single(_elementwise(F.mish)),
-        nn.ELU: _single(_elementwise(F.elu, "alpha")),
-        nn.GELU: _single(_elementwise(F.gelu, "approximate")),
-        nn.LeakyReLU: _single(_elementwise(F.leaky_relu, "negative_slope")),
-    }
-)
+# By layer class: the function that gives a layer's chain, or None if it has none.
+PLANNERS: dict[type, Callable[[Any], Chain | None]] = {
+    nn.Sequential: lambda layer: join(*map(chain_of, layer._modules.values())),
+    nn.Identity: lambda layer: [],
+    nn.Linear: _single(linear, "weight", "bias"),
+    nn.Conv1d: _single(conv, "weight", "bias"),
+    nn.Conv2d: _single(conv, "weight", "bias"),
+    nn.Conv3d: _single(conv, "weight", "bias"),
+    nn.LayerNorm: _single(_layer_norm, "weight", "bias"),
+    nn.Flatten: _single(_flatten),
+    nn.Dropout: _single(_dropout),
+    nn.ReLU: _single(_relu),
+    nn.Tanh: _single(_elementwise(torch.tanh)),
+    nn.Sigmoid: _single(_elementwise(torch.sigmoid)),
+    nn.SiLU: _single(_elementwise(F.silu)),
+    nn.Mish: _single(_elementwise(F.mish)),
+    nn.ELU: _single(_elementwise(F.elu, "alpha")),
+    nn.GELU: _single(_elementwise(F.gelu, "approximate")),
+    nn.LeakyReLU: _single(_elementwise(F.leaky_relu, "negative_slope")),
+}

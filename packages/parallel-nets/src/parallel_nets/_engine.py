@@ -44,7 +44,7 @@ class Engine:
     """What has been worked out about one ensemble. A copy or a pickle starts afresh."""
 
     def __init__(self) -> None:
-        self._edits = -1
+        self._edition = ""
         self._root_id = 0
         # These three are keyed by the model's training flag, and the dicts then by layer id.
         self._looped: dict[bool, dict[int, str]] = {False: {}, True: {}}
@@ -55,7 +55,7 @@ class Engine:
         return Engine, ()
 
     def _prepare(self, root: StackedLayer) -> None:
-        if self._edits == StackedLayer._edits[0] and self._root_id == id(root):
+        if self._edition == StackedLayer._edition[0] and self._root_id == id(root):
             return
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[StackedLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
@@ -67,7 +67,7 @@ class Engine:
             for layer in (root, *self._layers[1:]):
                 if layer._blueprint.kind in USER_RULES:
                     looped.pop(id(layer), None)
-        self._edits, self._root_id = StackedLayer._edits[0], id(root)
+        self._edition, self._root_id = StackedLayer._edition[0], id(root)
 
     def layers(self, root: StackedLayer) -> list[StackedLayer]:
         self._prepare(root)
@@ -89,7 +89,7 @@ class Engine:
         looped = dict(self._looped[training])
         while id(root) not in looped and not static_reason(root):
             attempt = Attempt(root, members, set(looped))
-            generators = None if training in self._tried else _Generators()
+            generators = None if training in self._tried else _Generators(members.compiled)
             try:
                 output = attempt.run(args, kwargs)
                 if generators is not None and generators.python_moved():
@@ -157,8 +157,9 @@ def _reason(error: Exception) -> str:
 class _Generators:
     """The global random states before a first call. Reading them is too slow for every call."""
 
-    def __init__(self) -> None:
-        self._python, self._torch = random.getstate(), torch.get_rng_state()
+    def __init__(self, compiled: bool) -> None:
+        self._python = random.getstate()
+        self._torch = None if compiled else torch.get_rng_state()
         self._numpy: Any = np.random.get_state(legacy=False)
 
     def python_moved(self) -> bool:
@@ -172,4 +173,5 @@ class _Generators:
         if self.python_moved():
             random.setstate(self._python)
             np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
+        if self._torch is not None:
+            torch.set_rng_state(self._torch)

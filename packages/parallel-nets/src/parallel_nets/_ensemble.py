@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from parallel_nets import _editing
+from parallel_nets._compiled import compiled_call, enrol
 from parallel_nets._engine import Engine, Plan
 from parallel_nets._loop import Stack, run_loop
-from parallel_nets._nests import map_leaves, map_tensors
+from parallel_nets._nests import PerMember, map_leaves, map_tensors
 from parallel_nets._routing import route_rows
 from parallel_nets._selection import Selection, as_index, as_indices
 from parallel_nets._stacked import StackedLayer, stack_into
@@ -18,18 +20,6 @@ if TYPE_CHECKING:
     from parallel_nets.optim._base import MemberOptimizer
 
 
-class PerMember:
-    """Marks a tensor `[B, n, ...]`, or a nest of them, as holding an input for each member."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __repr__(self) -> str:
-        return f"PerMember({self.value!r})"
-
-
 class Ensemble(StackedLayer):
     """Copies of `members`, run together.
 
@@ -37,6 +27,9 @@ class Ensemble(StackedLayer):
     """
 
     _forced_loop: ClassVar[str | None] = None
+    _member_labels: ClassVar[tuple[str, ...]] = ("_engine", "_token")
+    _engine: Engine
+    _token: str
 
     def __init__(self, members: Iterable[nn.Module]) -> None:
         nn.Module.__init__(self)
@@ -49,8 +42,15 @@ class Ensemble(StackedLayer):
         if not modules:
             raise ValueError("members must hold at least one module, got none")
         self._size = len(modules)
-        self._engine = Engine()
+        self._start_afresh()
         stack_into(self, modules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.__dict__.update(_engine=Engine(), _token=enrol(self))
 
     def __len__(self) -> int:
         return self._size
@@ -124,6 +124,8 @@ class Ensemble(StackedLayer):
         return self._mark(self._size, args, kwargs)
 
     def _call(self, indices: list[int] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return compiled_call(self, indices, args, kwargs)
         return self._compute(Members(range(self._size)), indices, args, kwargs)
 
     def _compute(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from parallel_nets import _compat
 from parallel_nets._nests import leaves, map_leaves
+from parallel_nets._selection import unstack
 from parallel_nets._stacked import StackedLayer, Unset, outdate_plans
 from parallel_nets._twins import Members, Twins
 
@@ -44,7 +45,7 @@ def run_loop(
         if id(tensor) not in slices:
             source = members.of(tensor)
             # What unbind returns cannot be changed in place, but its backward is much cheaper.
-            slices[id(tensor)] = source if renormalises else source.unbind()
+            slices[id(tensor)] = source if renormalises else unstack(source)
         return slices[id(tensor)]
 
     def run(position: int, index: int) -> tuple[Twins, Any]:
@@ -52,7 +53,7 @@ def run_loop(
             layer,
             lambda parameter: split(parameter)[position],
             lambda buffer: members.of(buffer)[position].clone(),
-            lambda name, values, is_label: values[index],
+            lambda name, values, is_label: members.of(values[index]),
         )
         for _, twin in twins.pairs:
             if isinstance(twin, nn.Embedding | nn.EmbeddingBag):
@@ -78,6 +79,13 @@ def run_loop(
 
     runs = [run(position, index) for position, index in enumerate(members.indices)]
     output = map_leaves(_join, *[output for _, output in runs])
+    if not members.compiled:
+        members.may_have_written = True
+        for parameter in () if renormalises else layer.parameters():
+            source = members.of(parameter)
+            for position, piece in enumerate(slices.get(id(parameter), ())):
+                if not _compat.shares_memory(piece, source):  # after `weight.data = ...`
+                    source.data[position] = piece.data
     _keep_state([twins for twins, _ in runs], members, size)
     return output
 
@@ -114,6 +122,8 @@ def _keep_state(runs: list[Twins], members: Members, size: int | None) -> None:
                 continue
             if size is None:
                 raise SideEffect(f"a layer inside it sets {name}")
+            if members.compiled:
+                raise SideEffect(f"forward sets {name}, which a compiled ensemble cannot follow")
             _keep_attribute(layer, name, vars(twin).get(name, Unset), index, size)
     for k, (layer, first) in enumerate(runs[0].pairs):
         for name in first._buffers:

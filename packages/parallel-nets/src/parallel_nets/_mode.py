@@ -17,7 +17,12 @@ from parallel_nets import _compat
 from parallel_nets._compat import hide_axis, reveal_axis
 from parallel_nets._functions import COMPOSITES, RULES
 from parallel_nets._nests import leaves, map_leaves, map_tensors
-from parallel_nets._vmap_safe import TRUSTED, TRUSTED_IN_PLACE, TRUSTED_WITHOUT_AUTOCAST
+from parallel_nets._vmap_safe import (
+    TRUSTED,
+    TRUSTED_IN_PLACE,
+    TRUSTED_WITHOUT_AUTOCAST,
+    VIEW_OR_COPY,
+)
 
 _Tensor: Any = Tensor
 _VIEWS: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
@@ -35,7 +40,8 @@ class BatchMode(TorchFunctionMode):
         self.n = n
         self.level = level
         self.lasting: list[Tensor] = []  # tensors that outlive the call: inputs and buffers
-        self.copies: list[Tensor] = []  # tensors that a lone member would have held as views
+        self.parameters: list[Tensor] = []
+        self.copies: list[Tensor] = []  # tensors that may alias otherwise than in a lone member
         self.undo: list[tuple[Tensor, Tensor]] = []
         self.failure: Exception | None = None  # kept in case `forward` swallows it
         self.on_loop: Callable[[str], None] | None = None
@@ -62,10 +68,15 @@ class BatchMode(TorchFunctionMode):
 
     def before_writing(self, tensor: Tensor) -> None:
         if any(_compat.shares_memory(tensor, copy) for copy in self.copies):
-            raise Unbatchable("it writes in place to a view or to an unregistered tensor")
-        for held in self.lasting:
+            raise Unbatchable("it writes in place to a reshaped or unregistered tensor")
+        for held in (*self.lasting, *self.parameters):
             if _compat.shares_memory(tensor, held) and not any(held is t for t, _ in self.undo):
                 self.undo.append((held, held.detach().clone()))
+
+    def refuse_checkpointing(self) -> None:
+        """Backward would run the code again, when vmap and the mode are long gone."""
+        if _compat.saved_tensor_hooks(False) != self._saving_hooks:
+            raise Unbatchable("it uses activation checkpointing")
 
     def roll_back(self) -> None:
         for tensor, before in reversed(self.undo):
@@ -75,8 +86,7 @@ class BatchMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         try:
-            if _compat.saved_tensor_hooks(False) != self._saving_hooks:
-                raise Unbatchable("it uses activation checkpointing")
+            self.refuse_checkpointing()
             if not kwargs:
                 if func in TRUSTED:
                     return func(*args)
@@ -107,11 +117,18 @@ class BatchMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _VIEWS:
             return self._view(func, args, kwargs)
+        if func in VIEW_OR_COPY:
+            return self._unsure_alias(args[0], func(*args, **kwargs))
         if func in COMPOSITES:
+            known = len(self.copies)
             with self:
-                return COMPOSITES[func](*args, **kwargs)
+                result = COMPOSITES[func](*args, **kwargs)
+            del self.copies[known:]  # it returns new tensors, and these would only hold memory
+            return result
         if func == _DATA:
-            return args[0].detach()
+            tensor, axis = reveal_axis(args[0], self.level)
+            data = tensor.detach() if _compat.is_traced(tensor) else tensor.data
+            return data if axis is None else hide_axis(data, axis, self.level)
         if func == _REQUIRES_GRAD:
             return reveal_axis(args[0], self.level)[0].requires_grad
         name = _name(func)
@@ -130,9 +147,12 @@ class BatchMode(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError:  # our layers' outputs have other strides than torch's
-            result = _VIEWS[func](*args, **kwargs)
-            self.copies += [reveal_axis(x, self.level)[0] for x in (args[0], result)]
-            return result
+            return self._unsure_alias(args[0], _VIEWS[func](*args, **kwargs))
+
+    def _unsure_alias(self, source: Tensor, result: Tensor) -> Tensor:
+        if self.is_batched(source):
+            self.copies += [reveal_axis(x, self.level)[0] for x in (source, result)]
+        return result
 
     def _each_member(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = _name(func)

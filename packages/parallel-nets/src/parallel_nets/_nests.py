@@ -12,6 +12,18 @@ from typing import Any
 from torch import Tensor
 
 
+class PerMember:
+    """Marks a tensor `[B, n, ...]`, or a nest of them, as holding an input for each member."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerMember({self.value!r})"
+
+
 def map_leaves(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """A nest like `nest` of `function(leaf, *matching leaves of others)`."""
     if isinstance(nest, Tensor):

@@ -63,6 +63,31 @@ class _Pick(torch.autograd.Function):
         return None, *(None if grad is None else scatter(grad) for grad in grads)
 
 
+class _Unstack(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(stacked: Tensor) -> tuple[Tensor, ...]:
+        return stacked.unbind()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
+        like = next((grad for grad in grads if grad is not None), None)
+        if like is None:
+            return None
+        return torch.stack([torch.full_like(like, -0.0) if g is None else g for g in grads])
+
+
+def unstack(stacked: Tensor) -> tuple[Tensor, ...]:
+    """`unbind`, where a member that does not use its slice counts as not reached."""
+    learns = stacked.requires_grad and torch.is_grad_enabled()
+    return _Unstack.apply(stacked) if learns else stacked.unbind()
+
+
 class Selection:
     """The tensors of the members `indices`, out of those that `source` stands for."""
 
@@ -70,7 +95,7 @@ class Selection:
         parameters = stacked_tensors(layers, "_parameters")
         self._buffers = stacked_tensors(layers, "_buffers")
         self._source, self._parameters = source, parameters
-        self._index = index = torch.tensor(indices)
+        self._index = index = torch.tensor(indices, device="cpu")
         picked: dict[int, Tensor] = {}
         if torch.is_grad_enabled():
             learning = [p for p in parameters if p.requires_grad]
@@ -80,10 +105,11 @@ class Selection:
         for tensor in (*parameters, *self._buffers):
             if id(tensor) not in picked:
                 picked[id(tensor)] = source.of(tensor).index_select(0, index.to(tensor.device))
-        self.members = Members(indices, picked)
+        self.members = Members(indices, source.tensors | picked, compiled=source.compiled)
 
     def write_back(self) -> None:
-        written = [p for p in self._parameters if _compat.version(self.members.of(p))]
+        unsure = self.members.may_have_written
+        written = [p for p in self._parameters if unsure or _compat.version(self.members.of(p))]
         for stacked in (*self._buffers, *written):
             target, values = self._source.of(stacked), self.members.of(stacked).detach()
             # As with BatchNorm's own update, graphs that saved the tensor must stay usable.

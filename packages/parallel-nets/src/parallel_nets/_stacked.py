@@ -38,8 +38,9 @@ class Unset:
 class StackedLayer(nn.Module):
     """One layer of every member. Its settings can be read and set as on the layer itself."""
 
-    # Moves whenever any layer is edited, which outdates the plans made so far.
-    _edits: ClassVar[list[int]] = [0]
+    # Changes whenever any layer is edited, which outdates the plans and graphs made so far. It is
+    # a string because Dynamo stops guarding on a number that changes.
+    _edition: ClassVar[list[str]] = ["0"]
     _blueprint: Blueprint
 
     def __getattr__(self, name: str) -> Any:
@@ -53,9 +54,9 @@ class StackedLayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         blueprint = self.__dict__.get("_blueprint")
-        if name != "training" and blueprint is not None:
+        if blueprint is not None and name not in self.__dict__:
             outdate_plans()
-            if name not in self.__dict__ and (name in blueprint.settings or name in blueprint.own):
+            if name in blueprint.settings or name in blueprint.own:
                 if isinstance(value, Tensor):
                     raise TypeError(f"{name} is a plain attribute and cannot be given a tensor")
                 blueprint.own.pop(name, None)
@@ -69,6 +70,9 @@ class StackedLayer(nn.Module):
             "call the ensemble, or take a plain copy with member(i)"
         )
 
+    def _start_afresh(self) -> None:
+        """Drops what belongs to the object that this one is a copy of."""
+
     def _get_name(self) -> str:
         if type(self) is StackedLayer:
             return f"Stacked{self._blueprint.kind.__name__}"
@@ -80,7 +84,7 @@ class StackedLayer(nn.Module):
 
 
 def outdate_plans() -> None:
-    StackedLayer._edits[0] += 1
+    StackedLayer._edition[0] = str(int(StackedLayer._edition[0]) + 1)
 
 
 def is_stacked(module: nn.Module | None) -> bool:

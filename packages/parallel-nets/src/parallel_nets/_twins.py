@@ -22,9 +22,17 @@ _CONTAINERS = ("_parameters", "_buffers", "_modules")
 class Members:
     """The members that take part in a call, and stand-ins for the stacked tensors, by id."""
 
-    __slots__ = ("indices", "n", "tensors")
+    __slots__ = ("compiled", "indices", "may_have_written", "n", "tensors")
 
-    def __init__(self, indices: Sequence[int], tensors: dict[int, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        indices: Sequence[int],
+        tensors: dict[int, Tensor] | None = None,
+        *,
+        compiled: bool = False,
+    ) -> None:
+        self.compiled = compiled
+        self.may_have_written = False  # to parameters, in a way that leaves no trace
         self.indices = indices
         self.n = len(indices)
         self.tensors = tensors or {}
@@ -55,6 +63,8 @@ class Twins:
                     twin.__dict__[name] = copy.deepcopy(blueprint.settings[name], self._memo)
             if isinstance(twin, nn.RNNBase):
                 _compat.refresh_rnn(twin)
+            elif isinstance(twin, StackedLayer):  # an ensemble inside the members
+                twin._start_afresh()
 
     def _tensors(self, held: dict[str, Any], convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         memo, result = self._memo, {}

@@ -17,14 +17,13 @@ celu clamp clamp_max clamp_min clip cos cosh div divide elu eq erf exp expm1 flo
 fmod ge gelu gt hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan le leaky_relu lerp
 log log10 log1p log2 logaddexp logical_and logical_not logical_or logsigmoid lt masked_fill maximum
 minimum mish mul multiply nan_to_num ne neg pow reciprocal relu relu6 remainder round rsqrt rsub
-selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt square sub subtract tan tanh
+selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt square sub tan tanh
 tanhshrink threshold true_divide trunc where
 """
 _SHAPE = """
-broadcast_tensors broadcast_to cat chunk clone concat concatenate contiguous detach diagonal expand
-expand_as flatten flip gather index_select movedim narrow pad permute pixel_shuffle pixel_unshuffle
-repeat reshape reshape_as roll select split squeeze stack swapaxes t tile transpose tril triu
-unbind unflatten unsqueeze
+broadcast_tensors broadcast_to cat chunk clone concat concatenate detach diagonal expand expand_as
+flip gather index_select movedim narrow pad permute pixel_shuffle pixel_unshuffle repeat roll
+select split squeeze stack swapaxes t tile transpose tril triu unbind unflatten unsqueeze
 """
 _REDUCTION = """
 all amax amin any argmax argmin cumsum glu log_softmax logsumexp max mean min norm normalize
@@ -45,9 +44,9 @@ rmatmul rmul rpow rsub rtruediv sub truediv xor
 """
 _PROPERTIES = "T device dtype is_cpu is_cuda is_meta is_nested is_sparse layout mT ndim shape"
 _IN_PLACE = """
-add_ clamp_ clamp_max_ clamp_min_ clip_ copy_ div_ elu_ exp_ fill_ hardtanh_ leaky_relu_
-masked_fill_ mul_ neg_ normal_ pow_ relu_ sigmoid_ sqrt_ sub_ tanh_ uniform_ zero_ __iadd__
-__idiv__ __imul__ __isub__ __itruediv__ __setitem__
+add_ clamp_max_ clamp_min_ copy_ div_ elu_ exp_ fill_ hardtanh_ leaky_relu_ masked_fill_ mul_ neg_
+normal_ relu_ sigmoid_ sqrt_ sub_ tanh_ uniform_ zero_ __iadd__ __idiv__ __imul__ __isub__
+__itruediv__ __setitem__
 """
 # vmap splits these into parts before autocast sees them, and then the result has the wrong dtype.
 _WITHOUT_AUTOCAST = "addmm baddbmm interpolate prelu"
@@ -63,5 +62,7 @@ TRUSTED = (
     | _functions([f"__{name}__" for name in _OPERATORS.split()])
     | {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 )
+# Whether these return a view or a copy depends on strides, and ours differ from a lone member's.
+VIEW_OR_COPY = _functions(["contiguous", "flatten", "reshape", "reshape_as"])
 TRUSTED_IN_PLACE = _functions(_IN_PLACE.split())
 TRUSTED_WITHOUT_AUTOCAST = _functions(_WITHOUT_AUTOCAST.split())

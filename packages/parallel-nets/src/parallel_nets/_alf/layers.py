@@ -12,7 +12,8 @@ from parallel_nets import _direct
 from parallel_nets._alf.checks import pair, positive
 from parallel_nets._alf.initializers import variance_scaling_init
 from parallel_nets._alf.math_ops import identity
-from parallel_nets._ensemble import Ensemble, PerMember, as_stack
+from parallel_nets._ensemble import Ensemble, as_stack
+from parallel_nets._nests import PerMember
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 Initializer: TypeAlias = Callable[[Tensor], object]

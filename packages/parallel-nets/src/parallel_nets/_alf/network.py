@@ -3,14 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from parallel_nets._alf.checks import map_up_to, outer_rank, positive, require_specs
-from parallel_nets._ensemble import Ensemble, PerMember, as_stack
-from parallel_nets._nests import map_tensors
+from parallel_nets._ensemble import Ensemble, as_stack
+from parallel_nets._nests import PerMember, map_tensors
 from spec_core import TensorSpec, flatten, map_nest, specs_of
 
 
@@ -41,7 +41,12 @@ def zeros_for(module: nn.Module, specs: Any) -> Any:
 class Network(nn.Module):
     """A module that knows its specs, and is called as `output, state = network(inputs, state)`."""
 
-    _member_labels = ("_name", "_saved_args", "_output_spec", "_is_singleton")
+    _member_labels: ClassVar[tuple[str, ...]] = (
+        "_name",
+        "_saved_args",
+        "_output_spec",
+        "_is_singleton",
+    )
     _saved_args: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -144,6 +149,8 @@ def replicas(network: Network, n: int) -> list[Network]:
 
 class ParallelNetwork(Network, Ensemble):
     """An ensemble of networks, where an input with one more axis than its spec is per member."""
+
+    _member_labels = (*Network._member_labels, *Ensemble._member_labels)
 
     def __init__(self, members: Sequence[Network], name: str) -> None:
         first = members[0]

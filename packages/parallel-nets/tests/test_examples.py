@@ -1,0 +1,24 @@
+import runpy
+from pathlib import Path
+
+
+def run(name, *argv):
+    script = Path(__file__).parents[1] / "examples" / f"{name}.py"
+    return runpy.run_path(str(script))["main"](list(argv))
+
+
+def test_the_sweep_finds_a_rate_that_fits():
+    assert run("learning_rate_sweep", "--steps", "200") < 0.1  # predicting zero gives 0.58
+
+
+def test_the_critics_teach_the_actor():
+    before, after = run("redq_critics", "--steps", "200")
+    assert after < before / 3
+
+
+def test_the_deep_ensemble_fits_and_plots(tmp_path):
+    picture = tmp_path / "uncertainty.png"
+    rmse, nll = run("deep_ensemble", "--splits", "2", "--plot", str(picture))
+    assert rmse < 0.45  # the noise alone gives 0.26, and predicting zero 0.77
+    assert nll < 0.6
+    assert picture.read_bytes().startswith(b"\x89PNG")
