@@ -205,3 +205,11 @@ def test_without_native_code_the_twin_runs_and_warns_once(use_backend, monkeypat
     with pytest.warns(RuntimeWarning, match="no native code") as caught:
         train(ps.connect().table("t", 2))
     assert (len(caught), ps.backend()) == (1, "reference")
+
+
+def test_instruction_sets_sum_a_row_in_one_order(use_backend):
+    results = []
+    for name in (ps.backend(), "baseline"):
+        use_backend(name)
+        results.append(train(ps.connect().table("t", 70, optim.RowWiseAdagrad(0.1), "normal")))
+    assert torch.equal(*results)
