@@ -1,0 +1,61 @@
+"""Text as people save it."""
+
+import codecs
+import gzip
+
+import pytest
+from typer.testing import CliRunner
+
+from next_token._cli import app
+from next_token._text import read_text
+
+CLEAN = "Größe und „Maß“ im Café für 5 €.\n\nZweite Zeile.\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (b"", "cp1252"),
+        (b"", "utf-16-le"),
+        (b"", "utf-16-be"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+    ],
+)
+def test_every_form_reads_as_clean_utf8(tmp_path, mark, encoding, newline):
+    path = tmp_path / "mein Tëxt.txt"
+    path.write_bytes(mark + CLEAN.replace("\n", newline).encode(encoding))
+    assert read_text([path, path]) == CLEAN.encode() * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (codecs.BOM_UTF8, "is empty"),
+        (b"short", "too short: 5 bytes; expected at least 640"),
+        (gzip.compress(CLEAN.encode() * 100, mtime=0), "binary data"),
+        (bytes(1000), "binary data"),
+        (CLEAN.encode() * 20 + b"\xc3", "not valid UTF-8 at byte 1180"),
+        (CLEAN.encode("utf-16")[:-1], "not valid UTF-16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_file_gives_one_line(tmp_path, content, cause):
+    path = tmp_path / "text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    result = CliRunner().invoke(app, ["train", str(path)])
+    assert result.exit_code == 1
+    (line,) = result.output.splitlines()
+    assert cause in line
+
+
+def test_the_built_in_text_repeats_no_paragraph():
+    paragraphs = read_text([]).split(b"\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
