@@ -82,7 +82,13 @@ def grain(dataset, work, workers):
 
     def epochs_of(stream):
         iterator = iter(stream)  # endless, so that workers start only once
-        return lambda: (next(iterator) for _ in range(count))
+
+        def epoch():
+            return (next(iterator) for _ in range(count))
+
+        # What it read ahead during the others' turns would be free, so that is taken untimed.
+        epoch.drain = lambda: [next(iterator) for _ in range(3 * workers)]
+        return epoch
 
     yield epochs_of(batches.to_iter_dataset(grain.ReadOptions(workers, 2 * workers)))
     if workers:
@@ -110,10 +116,13 @@ LIBRARIES = {
 
 
 def rate(epoch):
+    if hasattr(epoch, "drain"):
+        epoch.drain()
     started = time.perf_counter()
     count = sum(1 for _ in epoch())
     seconds = time.perf_counter() - started
-    time.sleep(0.05)  # lets a loader that reads ahead settle before the next is timed
+    if hasattr(epoch, "drain"):
+        time.sleep(0.05 + 6 * seconds / count)  # its reading ahead must not slow the next loader
     return count / seconds
 
 

@@ -194,6 +194,8 @@ def test_our_refusals_name_the_argument(options, name):
 
 
 def test_worker_info_and_init():
+    torch.set_num_threads(2)
+
     def describe(_):
         info = get_worker_info()
         return info.id, info.num_workers, info.seed, info.dataset.tag, torch.get_num_threads()
