@@ -1,5 +1,6 @@
 """Shards over gRPC. Every request is safe to repeat, so a broken call is simply sent again."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -158,9 +159,16 @@ class GrpcTransport:
                     since = now if since is None else since
                     if error.code() not in _RETRIED or now - since >= self._timeout_s:
                         raise self._translate(shard, error) from None
+                    self._await_connection(shard)
             if self._closed.wait(pause_s):
                 raise ValueError("the store is closed")
             attempt, pause_s = again, min(2 * pause_s, 0.1)
+
+    def _await_connection(self, shard: int) -> None:
+        """Older gRPC releases work on a reconnection only while some call is waiting for it."""
+        probe: Any = self._channels[shard].unary_unary("/grpc.health.v1.Health/Check")
+        with contextlib.suppress(grpc.RpcError):
+            probe(b"", timeout=min(0.5, self._timeout_s), wait_for_ready=True)
 
     def _translate(self, shard: int, error: grpc.RpcError) -> Exception:
         where = f"shard {shard} at {self._addresses[shard]}"
