@@ -87,7 +87,7 @@ def grain(dataset, work, workers):
             return (next(iterator) for _ in range(count))
 
         # What it read ahead during the others' turns would be free, so that is taken untimed.
-        epoch.drain = lambda: [next(iterator) for _ in range(3 * workers)]
+        epoch.drain = lambda: [next(iterator) for _ in range(8 * workers)]
         return epoch
 
     yield epochs_of(batches.to_iter_dataset(grain.ReadOptions(workers, 2 * workers)))
