@@ -19,7 +19,8 @@ def batch_in_worker(batch):
 
 with ps.LocalCluster(2) as cluster, ps.connect(cluster.addresses) as store:
     table = store.table("t", dim=4)
-    busy = threading.Thread(target=lambda: [(table.pull(range(999)), len(table)) for _ in range(200)])
+    work = lambda: [(table.pull(range(999)), len(table)) for _ in range(200)]
+    busy = threading.Thread(target=work)
     busy.start()
     loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=batch_in_worker)
     for _ in range(12):
