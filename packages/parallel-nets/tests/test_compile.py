@@ -54,3 +54,17 @@ def test_make_parallel_and_subsets_compile():
     assert_matches(
         ensemble, models, randn(4, 5), call=call, reference=lambda x: loop(models[::-2], x)
     )
+
+
+# Dynamo reads `.grad` of the tensors that it resumes with, which warns.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_what_breaks_the_graph_runs_eagerly():
+    ensemble, models = build(zoo.wrapped(zoo.Gate), 3)
+    call = torch.compile(ensemble, backend="aot_eager")
+    for _ in range(2):
+        assert_matches(ensemble, models, randn(3, 5), call=call)
+    ensemble, _ = build(zoo.Linked, 3)
+    x = torch.randn(3, 5, dtype=torch.float64)
+    with torch.no_grad():
+        routed = torch.compile(lambda x: ensemble.route([0, 2, 2], x), backend="aot_eager")
+        torch.testing.assert_close(routed(x), ensemble.route([0, 2, 2], x))

@@ -103,3 +103,11 @@ def fused_adam(
 def call_opaquely(function: Callable[..., Any], *args: Any) -> Any:
     """Under Dynamo, puts the call in the graph without tracing into it."""
     return torch._dynamo.nonstrict_trace(function)(*args)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+# Breaks the graph and keeps Dynamo out of the call. Dynamo is imported only when this is used.
+call_eagerly: Callable[..., Any] = torch._compile._disable_dynamo(_call)

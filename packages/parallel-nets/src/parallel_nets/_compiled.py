@@ -10,11 +10,12 @@ import uuid
 import weakref
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from parallel_nets import _compat
-from parallel_nets._nests import PerMember
-from parallel_nets._stacked import StackedLayer
+from parallel_nets._nests import PerMember, leaves
+from parallel_nets._stacked import EDITS, StackedLayer
 from parallel_nets._twins import Members
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _ENSEMBLES: "weakref.WeakValueDictionary[str, Ensemble]" = weakref.WeakValueDictionary()
 _MARK = "parallel_nets.PerMember"
+_NONE = "parallel_nets.None"  # older releases of torch refuse None in an opaque call
 _RECORD = "parallel_nets.record"
 _RECORD_CLASSES: dict[str, Any] = {}
 
@@ -43,17 +45,32 @@ def _tensors(ensemble: "Ensemble") -> list[Tensor]:
 
 
 def _is_mark(value: Any) -> bool:
-    return isinstance(value, dict) and _MARK in value
+    return isinstance(value, dict) and (_MARK in value or _NONE in value)
 
 
-def _opaque(token: str, guards: Any, indices: Any, tensors: list[Tensor], call: Any) -> Any:
+def _encode(leaf: Any) -> Any:
+    if isinstance(leaf, PerMember):
+        return {_MARK: _compat.tree_map(_encode, leaf.value)}
+    return {_NONE: ()} if leaf is None else leaf
+
+
+def _decode(leaf: Any) -> Any:
+    if not _is_mark(leaf):
+        return leaf
+    if _NONE in leaf:
+        return None
+    return PerMember(_compat.tree_map(_decode, leaf[_MARK], is_leaf=_is_mark))
+
+
+def _opaque(token: str, guards: Any, tensors: list[Tensor], call: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # the graph broke here, and Dynamo is trying again
+        return _compat.call_eagerly(_opaque, token, guards, tensors, call)
     ensemble = _ENSEMBLES[token]
-    stand_ins = dict(zip(map(id, _tensors(ensemble)), tensors, strict=True))
-    args, kwargs = _compat.tree_map(
-        lambda x: PerMember(x[_MARK]) if _is_mark(x) else x, call, is_leaf=_is_mark
-    )
-    everyone = Members(range(len(ensemble)), stand_ins, compiled=True)
-    return _pack(ensemble._compute(everyone, indices, args, kwargs))
+    pairs = zip(_tensors(ensemble), tensors, strict=True)
+    stand_ins = {id(own): given for own, given in pairs if given is not own}
+    traced = any(isinstance(x, Tensor) and _compat.is_traced(x) for x in leaves((tensors, call)))
+    everyone = Members(range(len(ensemble)), stand_ins, compiled=traced)
+    return _pack(ensemble._compute(everyone, *_compat.tree_map(_decode, call, is_leaf=_is_mark)))
 
 
 def _pack(value: Any) -> Any:
@@ -67,7 +84,7 @@ def _pack(value: Any) -> Any:
     elif isinstance(value, dict):
         return type(value)({key: _pack(item) for key, item in value.items()})
     else:
-        return value
+        return _encode(value)
     key = f"{_RECORD}{id(type(value))}"
     _RECORD_CLASSES[key] = type(value)
     return {key: {name: _pack(getattr(value, name)) for name in names}}
@@ -78,6 +95,8 @@ def _unpack(value: Any) -> Any:
         return type(value)([_unpack(item) for item in value])
     if not isinstance(value, dict):
         return value
+    if _NONE in value:
+        return None
     items = {key: _unpack(item) for key, item in value.items()}
     for key, fields in items.items():
         if isinstance(key, str) and key.startswith(_RECORD):
@@ -86,9 +105,8 @@ def _unpack(value: Any) -> Any:
 
 
 def compiled_call(ensemble: "Ensemble", indices: list[int] | None, args: Any, kwargs: Any) -> Any:
-    guards = (StackedLayer._edition[0], [module.training for module in ensemble.modules()])
-    call = _compat.tree_map(
-        lambda x: {_MARK: x.value} if isinstance(x, PerMember) else x, (args, kwargs)
+    guards = (EDITS.edition, [module.training for module in ensemble.modules()])
+    call = _compat.tree_map(_encode, (indices, args, kwargs))
+    return _unpack(
+        _compat.call_opaquely(_opaque, ensemble._token, guards, _tensors(ensemble), call)
     )
-    tensors = _tensors(ensemble)
-    return _unpack(_compat.call_opaquely(_opaque, ensemble._token, guards, indices, tensors, call))

@@ -20,7 +20,7 @@ from parallel_nets._loop import SideEffect, Stack, run_loop
 from parallel_nets._mode import Unbatchable
 from parallel_nets._nests import leaves
 from parallel_nets._rules import USER_RULES
-from parallel_nets._stacked import StackedLayer, walk
+from parallel_nets._stacked import EDITS, StackedLayer, walk
 from parallel_nets._twins import Members
 
 
@@ -55,7 +55,7 @@ class Engine:
         return Engine, ()
 
     def _prepare(self, root: StackedLayer) -> None:
-        if self._edition == StackedLayer._edition[0] and self._root_id == id(root):
+        if self._edition == EDITS.edition and self._root_id == id(root):
             return
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[StackedLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
@@ -67,7 +67,7 @@ class Engine:
             for layer in (root, *self._layers[1:]):
                 if layer._blueprint.kind in USER_RULES:
                     looped.pop(id(layer), None)
-        self._edition, self._root_id = StackedLayer._edition[0], id(root)
+        self._edition, self._root_id = EDITS.edition, id(root)
 
     def layers(self, root: StackedLayer) -> list[StackedLayer]:
         self._prepare(root)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from parallel_nets import _editing
+from parallel_nets import _compat, _editing
 from parallel_nets._compiled import compiled_call, enrol
 from parallel_nets._engine import Engine, Plan
 from parallel_nets._loop import Stack, run_loop
@@ -64,6 +64,8 @@ class Ensemble(StackedLayer):
 
     def route(self, index: Sequence[int] | Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Sends row b of every tensor argument through member `index[b]`. Outputs are [B, ...]."""
+        if torch.compiler.is_dynamo_compiling():
+            return _compat.call_eagerly(route_rows, self, index, args, kwargs)
         return route_rows(self, index, args, kwargs)
 
     def member(self, i: int) -> nn.Module:
@@ -167,6 +169,8 @@ def as_stack(tensor: Any, n: int, name: str = "a PerMember input") -> Stack:
 
 class Subset:
     """Some members of an ensemble, called like the ensemble."""
+
+    _indices: list[int] = []  # noqa: RUF012 (Dynamo may call len() on a bare instance)
 
     def __init__(self, ensemble: Ensemble, indices: list[int]) -> None:
         self._ensemble, self._indices, self._size = ensemble, indices, len(ensemble)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,16 @@ class Blueprint:
     version: int = 1
 
 
+@dataclasses.dataclass
+class _Edits:
+    # Changes whenever any layer is edited, which outdates the plans and graphs made so far. It is
+    # a string because Dynamo stops guarding on a number that changes.
+    edition: str
+
+
+EDITS = _Edits("0")
+
+
 class Unset:
     """Stands in `Blueprint.own` for a member that lacks the attribute."""
 
@@ -38,9 +48,6 @@ class Unset:
 class StackedLayer(nn.Module):
     """One layer of every member. Its settings can be read and set as on the layer itself."""
 
-    # Changes whenever any layer is edited, which outdates the plans and graphs made so far. It is
-    # a string because Dynamo stops guarding on a number that changes.
-    _edition: ClassVar[list[str]] = ["0"]
     _blueprint: Blueprint
 
     def __getattr__(self, name: str) -> Any:
@@ -84,7 +91,7 @@ class StackedLayer(nn.Module):
 
 
 def outdate_plans() -> None:
-    StackedLayer._edition[0] = str(int(StackedLayer._edition[0]) + 1)
+    EDITS.edition = str(int(EDITS.edition) + 1)
 
 
 def is_stacked(module: nn.Module | None) -> bool:
