@@ -143,6 +143,7 @@ NB_MODULE(_kernel, m) {
     for (const auto& set : lstm::instruction_sets) names.append(set.first);
     return names;
   });
+  m.def("forked", &lstm::forked);
   m.def("usable_threads", &lstm::usable_threads);
   m.def("forward", &lstm::run_forward);
   m.def("backward", &lstm::run_backward);

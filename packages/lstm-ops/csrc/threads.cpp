@@ -54,7 +54,6 @@ void relax() {
 #endif
 }
 
-#ifdef _OPENMP
 // Whether this process forked before this library was loaded, which no handler of ours can see.
 bool forked_without_exec() {
   constexpr unsigned kForkNoExec = 0x40;  // Linux's PF_FORKNOEXEC
@@ -69,12 +68,15 @@ bool forked_without_exec() {
          (flags & kForkNoExec);
 }
 
-bool single_threaded = [] {
-  pthread_atfork(nullptr, nullptr, [] { single_threaded = true; });
+bool in_child = [] {
+  pthread_atfork(nullptr, nullptr, [] { in_child = true; });
   return forked_without_exec();
 }();
+
+#ifdef _OPENMP
+constexpr bool kHasOpenMp = true;
 #else
-constexpr bool single_threaded = true;
+constexpr bool kHasOpenMp = false;
 #endif
 
 }  // namespace
@@ -96,7 +98,9 @@ void Barrier::wait(int threads) {
   }
 }
 
-int usable_threads(int wanted) { return single_threaded || wanted < 1 ? 1 : wanted; }
+bool forked() { return in_child; }
+
+int usable_threads(int wanted) { return kHasOpenMp && !in_child && wanted > 1 ? wanted : 1; }
 
 bool run_on_threads(int threads, void (*task)(void*, int), void* context) {
   if (threads == 1) {

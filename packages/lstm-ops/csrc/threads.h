@@ -15,6 +15,8 @@ class Barrier {
   std::atomic<unsigned> round_{0};
 };
 
+bool forked();
+
 // `wanted`, or 1 in a forked child (whose copy of the pool would hang) or without OpenMP.
 int usable_threads(int wanted);
 

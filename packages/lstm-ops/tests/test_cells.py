@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -124,7 +125,22 @@ def test_a_refused_call_or_load_leaves_a_cell_unsized():
         ValueError, match=r"kernel must have shape \[inputs \+ 4, 16\], got \[7, 8\]"
     ):
         cell.load_state_dict({"kernel": torch.zeros(7, 8), "bias": torch.zeros(16)})
+    with pytest.raises(ValueError, match=r"bias must have shape \[16\], got \[8\]"):
+        cell.load_state_dict({"kernel": torch.zeros(7, 16), "bias": torch.zeros(8)})
     assert cell.input_size is None
+
+
+@pytest.mark.parametrize(
+    "initializer", [nn.init.xavier_uniform_, torch.randn_like, lambda t: np.ones(t.shape)]
+)
+def test_an_initializer_may_fill_its_argument_or_return_the_values(initializer):
+    cell = LSTMCell(4, True, initializer=initializer, num_proj=2, input_size=3)
+    assert [name for name, value in cell.named_parameters() if not value.all()] == ["bias"]
+
+
+def test_lengths_may_be_a_reversed_array():
+    x = torch.randn(2, 5, 3)
+    close(dynamic_rnn(CELL, x, np.array([2, 4])[::-1]), dynamic_rnn(CELL, x, [4, 2]), 0)
 
 
 def test_results_are_not_aliases_of_each_other(backend):
@@ -159,6 +175,8 @@ CELL, X = LSTMBlockCell(4, input_size=3), torch.zeros(2, 5, 3)
         (lambda: dynamic_rnn(CELL, X, [1, 6]), ValueError, r"sequence_length .* 0\.\.5.* got 6"),
         (lambda: dynamic_rnn(CELL, X, [1.0, 2.0]), ValueError, "must hold integers"),
         (lambda: dynamic_rnn(MultiRNNCell([CELL]), X, None, ()), ValueError, "hold 1 states"),
+        (lambda: dynamic_rnn(nn.LSTMCell(3, 4), X), TypeError, "got nn.LSTMCell"),
+        (lambda: LSTMCell(2, initializer=torch.sum, input_size=1), ValueError, "return its shape"),
         (lambda: static_rnn(CELL, X), TypeError, "inputs must be a list"),
         (lambda: static_rnn(CELL, [X[0], X[0, :1]]), ValueError, r"inputs\[1\] must have shape"),
     ],

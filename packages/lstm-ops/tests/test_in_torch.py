@@ -9,7 +9,15 @@ import torch
 from torch.func import functional_call, grad, jacrev, jvp, stack_module_state, vmap
 from torch.utils.checkpoint import checkpoint
 
-from lstm_ops import LSTM, LSTMBlockCell, MultiRNNCell, dynamic_rnn, freeze
+from lstm_ops import (
+    LSTM,
+    LSTMBlockCell,
+    LSTMBlockFusedCell,
+    MultiRNNCell,
+    dynamic_rnn,
+    freeze,
+    to_torch,
+)
 from lstm_ops._problem import DIFFERENTIABLE, Operands
 from support import close, spread_weights, with_gradients
 from test_kernel import random_problem
@@ -196,3 +204,55 @@ def test_copies(make):
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for twin in (copy.deepcopy(lstm), pickle.loads(pickle.dumps(lstm)), loaded):
         close(twin(x), lstm(x), 0)
+
+
+def jacobian_penalty(f, x):
+    jacobian = torch.autograd.functional.jacobian(f, x, vectorize=True, create_graph=True)
+    return jacobian.square().sum()
+
+
+def penalty_under_hooks(f, x):
+    with torch.autograd.graph.save_on_cpu():
+        (first,) = torch.autograd.grad(f(x.requires_grad_()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x, create_graph=True)[0].sum()
+
+
+def forward_over_backward(f, x):
+    y, pull_back = torch.func.vjp(f, x)
+    return jvp(pull_back, (y,), (y,))[1][0].sum()
+
+
+def grad_of_grad(f, x):
+    return grad(lambda x: grad(lambda x: f(x).square().sum())(x).square().sum())(x).sum()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.parametrize(
+    "loss", [jacobian_penalty, penalty_under_hooks, forward_over_backward, grad_of_grad]
+)
+def test_higher_derivatives_equal_torchs(loss):
+    ours, x = spread_weights(LSTM(3, 4)), torch.randn(3, 2, 3)
+
+    def gradients(lstm, x):
+        return torch.autograd.grad(loss(lambda x: lstm(x)[0], x), list(lstm.parameters()))
+
+    close(gradients(ours, x.clone()), gradients(to_torch(ours).double(), x.double()), 1e-4)
+
+
+def test_vmap_and_per_sample_gradients_compile():
+    lstm, xs = LSTM(3, 4), torch.randn(2, 3, 3)
+
+    def run(xs):
+        return vmap(lambda x: lstm(x)[0])(xs), vmap(grad(lambda x: lstm(x)[0].sum()))(xs)
+
+    close(torch.compile(run, backend="aot_eager", fullgraph=True)(xs), run(xs))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_an_exported_cell_is_saved_and_loaded_and_refuses_tangents():
+    cell, x, file = LSTMBlockFusedCell(4, input_size=3), torch.randn(5, 2, 3), io.BytesIO()
+    torch.export.save(torch.export.export(cell, (x,)), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    close(loaded(x), cell(x), 0)
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"), torch.no_grad():
+        jvp(lambda x: loaded(x)[0], (x,), (x,))

@@ -63,17 +63,23 @@ def test_forks_and_the_shared_openmp_runtime():
         torch.set_num_threads(2)
         torch.ones(1 << 20).sum()  # starts the pool
         state = torch.nn.LSTM(64, 64).state_dict()
-        x = torch.randn(4, 16, 64)
+        x = torch.randn(2, 600, 64)  # large enough for torch to use its threads on
+        halves = x.bfloat16()
 
         def run():
             import lstm_ops
             torch.set_num_threads(1)  # torch's own operations hang in a child otherwise
             lstm = lstm_ops.LSTM(64, 64)
             lstm.load_state_dict(state)
+            fancy = lstm_ops.LSTM(64, 64, bidirectional=True, zoneout=0.1, dtype=torch.bfloat16)
             torch.set_num_threads(2)
+            fancy(halves)
+            lstm_ops.static_rnn(lstm_ops.LSTMCell(128), list(x))
             y, _ = lstm(x)
             torch.autograd.grad(y, lstm.weight_hh_l0, y)
-            print(round(y.norm().item(), 3), lstm_ops._kernel.usable_threads(2), flush=True)
+            threads = lstm_ops._kernel.usable_threads(torch.get_num_threads())
+            assert torch.get_num_threads() == 2
+            print(round(y[-1, -1].norm().item(), 4), threads, flush=True)
 
         def run_in_child():
             if not (pid := os.fork()):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 from lstm_ops import (
     LSTM,
@@ -134,6 +135,13 @@ def test_keras_arrays(make):
         (lambda m: to_torch(stack(use_peepholes=True, cell_clip=1)), "uses peepholes, cell_clip"),
         (lambda m: to_torch(LSTM(3, 4, layer_norm=True)), "uses layer_norm"),
         (lambda m: to_torch(MultiRNNCell([m, LSTMCell(5, input_size=4)])), "differ in size"),
+        (lambda m: load_torch(LSTM(3, 4), nn.LSTM(3, 4, batch_first=True)), "batch_first=False"),
+        (
+            lambda m: load_torch(MultiRNNCell([m.cells[1]] * 2), nn.LSTM(4, 4, 2)),
+            "share one kernel",
+        ),
+        (lambda m: load_torch(weight_norm(LSTM(3, 4), "weight_hh_l0"), nn.LSTM(3, 4)), "computed"),
+        (lambda m: load_torch(weight_norm(stack().cells[0], "kernel"), nn.LSTM(3, 4)), "computed"),
         (lambda m: to_torch(LSTMBlockCell(4)), "no size yet"),
         (lambda m: keras_weights(stack(num_proj=2)), "Keras has no projection"),
     ],

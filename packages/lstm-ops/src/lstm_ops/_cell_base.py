@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from lstm_ops import _checks
+from lstm_ops import _checks, _compat, _fork
 from lstm_ops._core import result_dtype, run_layer
 from lstm_ops._problem import Operands, Options, Weights
 from spec_core import TensorSpec
@@ -25,6 +26,9 @@ class LSTMStateTuple(NamedTuple):
 
     c: Any
     h: Any
+
+
+_compat.register_for_export(LSTMStateTuple, "lstm_ops.LSTMStateTuple")
 
 
 class _Sizable(nn.Module):
@@ -153,10 +157,18 @@ class Cell(_Sizable):
             value = values[name] = torch.zeros(
                 shape, dtype=self.bias.dtype, device=self.bias.device
             )
-            if name != "bias":
-                result = (self._initializer or _glorot_uniform)(value)
-                if isinstance(result, Tensor) and result.shape == shape:
-                    values[name] = result  # also right for a function that is not in place
+            if name == "bias":
+                continue
+            matrix = value.view(-1, shape[-1])  # most of torch.nn.init refuses a vector
+            result = (self._initializer or _glorot_uniform)(matrix)
+            if result is not None and result is not matrix:
+                returned = _checks.floats("what initializer returns", result)
+                if returned.shape != matrix.shape:
+                    raise ValueError(
+                        f"initializer must fill its argument or return its shape, "
+                        f"{list(matrix.shape)} for {name}, got {list(returned.shape)}"
+                    )
+                matrix.copy_(returned)
         return values
 
     def _assign(self, values: dict[str, Tensor]) -> None:
@@ -188,6 +200,9 @@ class Cell(_Sizable):
         self, x: Tensor, state: Any, lengths: Tensor | None, reverse: bool, state_name: str
     ) -> tuple[Tensor, LSTMStateTuple]:
         """A whole time-major sequence, in one call of the kernel."""
+        if _fork.threads_would_hang():
+            with _fork.one_thread():
+                return self._run(x, state, lengths, reverse, state_name)
         _, batch, width = x.shape
         if width == 0 or self.input_size not in (None, width):
             raise ValueError(
@@ -200,10 +215,7 @@ class Cell(_Sizable):
             c, h = _checks.pair(state_name, state, "(c, h)")
             for part, value, size in (("c", c, self.num_units), ("h", h, self.output_size)):
                 name = f"{state_name}.{part}"
-                if _checks.tensor(name, value).shape != (batch, size):
-                    raise ValueError(
-                        f"{name} must have shape {[batch, size]}, got {list(value.shape)}"
-                    )
+                _checks.shaped(name, value, (batch, size))
                 result_dtype(name, value, self.bias)
         if self.input_size is None:
             self._build(width)
@@ -217,8 +229,28 @@ class Cell(_Sizable):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         kernel = state_dict.get(prefix + "kernel")
         if self.input_size is None and isinstance(kernel, Tensor) and not is_lazy(kernel):
-            self._build(self._input_size_for(prefix + "kernel", kernel))
+            input_size = self._input_size_for(prefix + "kernel", kernel)
+            for name, shape in self._shapes(input_size).items():
+                if prefix + name in state_dict:
+                    _checks.shaped(prefix + name, state_dict[prefix + name], shape)
+            self._build(input_size)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def assign_all(updates: list[tuple[Cell, dict[str, Tensor]]]) -> None:
+    """Sets the parameters of every cell, or of none."""
+    seen: dict[int, Tensor] = {}
+    for cell, values in updates:
+        for name, value in values.items():
+            target = _checks.parameter(name, attrgetter(name)(cell))
+            earlier = seen.setdefault(id(target), value)
+            if earlier is not value and not torch.equal(earlier, value):
+                raise ValueError(
+                    f"the layers of the stack share one {name}, but got different values for it; "
+                    "build a new cell for each layer"
+                )
+    for cell, values in updates:
+        cell._assign(values)
 
 
 def _unsized(device: Device, dtype: torch.dtype | None) -> Any:

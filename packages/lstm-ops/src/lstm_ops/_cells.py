@@ -174,6 +174,11 @@ class MultiRNNCell(nn.Module):
 
 
 def call_one_step(cell: nn.Module, inputs: Tensor, state: Any) -> tuple[Tensor, Any]:
+    if type(cell) in (nn.LSTMCell, nn.GRUCell, nn.RNNCell):
+        raise TypeError(
+            f"cell must return (output, state), got nn.{type(cell).__name__}, which returns its "
+            "state alone; use a cell of lstm_ops, or wrap it"
+        )
     fused = isinstance(cell, LSTMBlockFusedCell)
     outputs, state = cell(inputs.unsqueeze(0) if fused else inputs, state)
     return outputs.squeeze(0) if fused else outputs, state

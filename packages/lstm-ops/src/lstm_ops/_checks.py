@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -38,6 +39,29 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
 def tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    if tensor(name, value).shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+
+
+def floats(name: str, value: Any) -> Tensor:
+    """A copy of an array or tensor of floats."""
+    copy = _as_tensor(name, value, "an array of floats").detach().clone()
+    if not copy.is_floating_point():
+        raise TypeError(f"{name} must be an array of floats, got {copy.dtype}")
+    return copy
+
+
+def parameter(name: str, value: Tensor) -> Tensor:
+    """A tensor to load into. Pruning and weight norm put a computed one in a parameter's place."""
+    if not isinstance(value, torch.nn.Parameter):
+        raise ValueError(
+            f"{name} must be a parameter, got a tensor computed from others; "
+            "load the weights before pruning or parametrising them"
+        )
     return value
 
 
@@ -80,13 +104,14 @@ def mask(name: str, value: Any, shape: Sequence[int], device: torch.device) -> T
     return flags.to(device)
 
 
-def _as_tensor(name: str, value: Any) -> Tensor:
+def _as_tensor(name: str, value: Any, expected: str = "a tensor, an array or a list") -> Tensor:
     if isinstance(value, Tensor):
         return value
     try:
-        return torch.tensor(value)
+        # torch refuses an array with negative strides, and its copy has none.
+        return torch.tensor(value.copy() if hasattr(value, "strides") else value)
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be a tensor, an array or a list, got {value!r}") from None
+        raise TypeError(f"{name} must be {expected}, got {reprlib.repr(value)}") from None
 
 
 def _readable(values: Tensor) -> bool:

@@ -1,11 +1,15 @@
 """Every private torch name that this package uses."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -23,13 +27,32 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
+def _constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_when_compiled
 def in_onnx_export() -> bool:
+    """Dynamo folds torch's own to False, which lets the exporter's second try past a refusal."""
     return torch.onnx.is_in_onnx_export()
 
 
-# Dynamo folds torch's own function to False, so the exporter's second try, which uses it, would get
-# past our refusals. This is `torch.compiler.assume_constant_result` without importing Dynamo.
-in_onnx_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@_constant_when_compiled
+def in_transform_of(kind: str) -> bool:
+    """Whether a "Vmap" or a "Grad" is among the running transforms."""
+    return any(level.key().name == kind for level in _functorch.get_interpreter_stack() or ())
+
+
+def is_batched_gradient(tensor: Tensor | None) -> bool:
+    """Whether this is from `is_grads_batched`, whose tensors a `Function` takes for constants."""
+    return tensor is not None and _functorch.is_legacy_batchedtensor(tensor)
+
+
+def register_for_export(named_tuple: type, name: str) -> None:
+    """Lets `torch.export.save` store a program that takes or returns this type."""
+    _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
 
 
 def are_plain(tensors: Iterable[Tensor | None]) -> bool:

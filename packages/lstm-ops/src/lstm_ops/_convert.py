@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lstm_ops._cell_base import Cell
+from lstm_ops import _checks
+from lstm_ops._cell_base import Cell, assign_all
 from lstm_ops._cells import MultiRNNCell
 from lstm_ops._lstm import LSTM
 from lstm_ops._problem import Weights
-from lstm_ops._tf_variables import as_float_tensor
 
 _TORCH_STEMS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")  # as in `Weights`
 
@@ -45,11 +45,12 @@ def load_torch(module: nn.Module, source: nn.LSTM) -> None:
     """Makes an `LSTM`, a cell or a stack of cells compute what `source` does."""
     if not isinstance(source, nn.LSTM):
         raise TypeError(f"source must be a torch.nn.LSTM, got {type(source).__name__}")
-    if source.bidirectional != getattr(module, "bidirectional", False):
-        raise ValueError(
-            f"source must have bidirectional={not source.bidirectional} like module, "
-            f"got {source.bidirectional}"
-        )
+    settings = {"bidirectional": False}  # a cell's layout is chosen at each call
+    if isinstance(module, LSTM):
+        settings = {"bidirectional": module.bidirectional, "batch_first": module.batch_first}
+    for name, value in settings.items():
+        if getattr(source, name) != value:
+            raise ValueError(f"source must have {name}={value} like module, got {not value}")
     _write(module, _torch_layers(source), "nn.LSTM", "source does not fit module")
 
 
@@ -73,7 +74,7 @@ def keras_weights(module: nn.Module) -> list[Any]:
 @torch.no_grad()
 def load_keras_weights(module: nn.Module, arrays: Iterable[Any]) -> None:
     """Loads the arrays of Keras's `get_weights`, ordered as `keras_weights` gives them."""
-    tensors = [as_float_tensor(f"arrays[{k}]", array) for k, array in enumerate(arrays)]
+    tensors = [_checks.floats(f"arrays[{k}]", array) for k, array in enumerate(arrays)]
     count = len(module._names) if isinstance(module, LSTM) else len(_cells(module))
     ranks = [tensor.ndim for tensor in tensors]
     if ranks not in ([2, 2, 1] * count, [2, 2] * count):
@@ -107,7 +108,12 @@ def _read(module: nn.Module, other: str) -> list[Weights]:
 def _write(module: nn.Module, layers: list[Weights], other: str, problem: str) -> None:
     _require_plain(module, other)
     if isinstance(module, LSTM):
-        _copy(_torch_layers(module), layers, problem)
+        targets = _torch_layers(module)
+        for target in targets:
+            for stem, tensor in zip(_TORCH_STEMS, target, strict=False):
+                if tensor is not None:
+                    _checks.parameter(stem, tensor)
+        _copy(targets, layers, problem)
         return
     cells, staged = _cells(module), []
     for cell, w in zip(cells, layers, strict=False):
@@ -118,6 +124,7 @@ def _write(module: nn.Module, layers: list[Weights], other: str, problem: str) -
         staged.append(Weights(new(gates, inputs), new(gates, outputs), projection, new(gates)))
     _require_count(len(cells), len(layers), problem)
     _copy(staged, layers, problem)
+    updates = []
     for cell, w in zip(cells, staged, strict=True):
         bias = _bias(w)
         bias.chunk(4)[1].sub_(cell.forget_bias)
@@ -125,7 +132,10 @@ def _write(module: nn.Module, layers: list[Weights], other: str, problem: str) -
             "kernel": _swap_gates(torch.cat([w.w_ih, w.w_hh], 1)).t(),
             "bias": _swap_gates(bias),
         }
-        cell._assign(values if w.w_hr is None else values | {"projection.kernel": w.w_hr.t()})
+        if w.w_hr is not None:
+            values["projection.kernel"] = w.w_hr.t()
+        updates.append((cell, values))
+    assign_all(updates)
 
 
 def _copy(targets: list[Weights], layers: list[Weights], problem: str) -> None:

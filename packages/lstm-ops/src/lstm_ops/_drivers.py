@@ -6,12 +6,13 @@ Our cells, and stacks of them, take one call of the kernel per layer. Any other 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lstm_ops import _checks, _compat
+from lstm_ops import _checks, _compat, _fork
 from lstm_ops._cell_base import Cell
 from lstm_ops._cells import LSTMBlockFusedCell, MultiRNNCell, call_one_step, starting_state
 from spec_core import flatten, map_nest
@@ -72,7 +73,8 @@ def static_rnn(
                 f"inputs[{t}] must have shape [batch, width], the same at every step; "
                 f"got {list(step.shape)}, and {list(inputs[0].shape)} at the first"
             )
-    stacked = torch.stack(list(inputs))
+    with _fork.one_thread() if _fork.threads_would_hang() else nullcontext():
+        stacked = torch.stack(list(inputs))
     outputs, state = dynamic_rnn(cell, stacked, sequence_length, initial_state, time_major=True)
     return list(outputs.unbind()), state
 

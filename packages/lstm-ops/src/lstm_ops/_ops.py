@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lstm_ops import _native
+from lstm_ops import _compat, _native
 from lstm_ops._backend import NATIVE, backend
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
 
@@ -53,11 +53,14 @@ def run_backward(*args: Any) -> tuple[Tensor, ...]:
     return tuple(_native.backward(name, p, options, records, cotangents, needs))
 
 
-def _run_forward_repeatably(*args: Any) -> _native.Outputs:
-    """An operator's outputs may not depend on what was in their memory."""
+def _forward_operator(*args: Any) -> _native.Outputs:
+    if _compat.in_forward_mode():  # torch would drop the tangents without a word
+        raise RuntimeError(
+            "an exported lstm-ops layer has no forward-mode derivative; use the original module"
+        )
     outputs = run_forward(*args)
     lengths, records = split(args)[0].lengths, outputs[-1]
-    if lengths is not None and records.numel():
+    if lengths is not None and records.numel():  # an output may not depend on what memory held
         records[torch.arange(len(records))[:, None] >= lengths] = 0
     return outputs
 
@@ -73,7 +76,7 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
 
 forward = torch.library.custom_op(
     "lstm_ops::forward",
-    _run_forward_repeatably,
+    _forward_operator,
     mutates_args=(),
     device_types="cpu",
     schema=f"({_PROBLEM_SCHEMA}, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

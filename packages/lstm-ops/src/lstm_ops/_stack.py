@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ops import _checks
+from lstm_ops import _checks, _fork
 from lstm_ops._core import result_dtype, run_layer
 from lstm_ops._packed import Packing
 from lstm_ops._problem import Operands, Options, Weights
@@ -63,6 +63,11 @@ class LayerStack(nn.Module):
         row's state before the marked steps. `return_cells` adds a third result, the last layer's
         cell state at every step, laid out like `output`.
         """
+        if _fork.threads_would_hang():
+            with _fork.one_thread():
+                return LayerStack.forward(
+                    self, input, hx, lengths=lengths, reset=reset, return_cells=return_cells
+                )
         packing = None
         data = input.data if isinstance(input, PackedSequence) else _checks.tensor("input", input)
         if data.ndim not in (2, 3) or data.shape[-1] != self.input_size:
@@ -128,8 +133,7 @@ class LayerStack(nn.Module):
             return x.new_zeros(h_shape), x.new_zeros(c_shape)
         h, c = _checks.pair("hx", hx, "(h_0, c_0)")
         for name, state, shape in (("h_0", h, h_shape), ("c_0", c, c_shape)):
-            if _checks.tensor(name, state).shape != shape:
-                raise ValueError(f"{name} must have shape {list(shape)}, got {list(state.shape)}")
+            _checks.shaped(name, state, shape)
             if state.dtype is not x.dtype or not (state.is_cpu and x.is_cpu):
                 result_dtype(name, state, weight)
         return (h, c) if batched else (h.unsqueeze(1), c.unsqueeze(1))

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lstm_ops._cell_base import PEEPHOLES, Cell
+from lstm_ops import _checks
+from lstm_ops._cell_base import PEEPHOLES, Cell, assign_all
 from lstm_ops._cells import BasicLSTMCell, MultiRNNCell
 
 # TensorFlow's cells share their variables' shapes, and differ in this part of the name.
@@ -45,19 +45,7 @@ def load_tf_variables(cell: nn.Module, variables: Mapping[str, Any], scope: str 
             beyond = f"{prefix}multi_rnn_cell/cell_{len(leaf.cells)}/"
             if extra := [key for key in keys if key.startswith(beyond)]:
                 raise ValueError(f"variables has {extra[0]}, but cell has {len(leaf.cells)} layers")
-    for leaf, values in updates:
-        leaf._assign(values)
-
-
-def as_float_tensor(name: str, value: Any) -> Tensor:
-    """A copy of an array or tensor of floats."""
-    try:
-        tensor = value.detach().clone() if isinstance(value, Tensor) else torch.tensor(value.copy())
-    except (AttributeError, TypeError, ValueError):
-        raise TypeError(f"{name} must be an array of floats, got {type(value).__name__}") from None
-    if not tensor.is_floating_point():
-        raise TypeError(f"{name} must be an array of floats, got {tensor.dtype}")
-    return tensor
+    assign_all(updates)
 
 
 def _read_cell(
@@ -72,7 +60,7 @@ def _read_cell(
             similar = [key for key in keys if key.endswith(ending)][:5]
             hint = f"; it has {', '.join(similar)}" if similar else ""
             raise ValueError(f"variables is missing {name}{hint}")
-        return as_float_tensor(name, variables[keys[name]])
+        return _checks.floats(name, variables[keys[name]])
 
     values = {"kernel": read(stem + "kernel")}
     shapes = cell._shapes(cell._input_size_for(stem + "kernel", values["kernel"]))
@@ -80,10 +68,7 @@ def _read_cell(
         full_name = stem + name.replace(".", "/")
         if name not in values:
             values[name] = read(full_name)
-        if values[name].shape != shape:
-            raise ValueError(
-                f"{full_name} must have shape {list(shape)}, got {list(values[name].shape)}"
-            )
+        _checks.shaped(full_name, values[name], shape)
     for name in _OPTIONAL:
         if stem + name in keys and name.replace("/", ".") not in shapes:
             raise ValueError(f"variables has {stem + name}, but cell was built without it")
