@@ -127,3 +127,12 @@ def test_a_refused_write_changes_nothing(last, error):
 def test_bad_buffers(buffer, offset, error, message):
     with pytest.raises(error, match=message):
         Layout(TensorSpec((2,))).views(buffer, offset)
+
+
+@pytest.mark.parametrize("method", ["views", "numpy_views"])
+def test_write_may_read_from_the_same_buffer(method):
+    layout = Layout([TensorSpec((2,))] * 2)
+    buffer = layout.pack([torch.zeros(2), torch.ones(2)])
+    views = getattr(layout, method)(buffer)
+    layout.write(buffer, views[::-1])
+    assert [view.tolist() for view in views] == [[1, 1], [0, 0]]

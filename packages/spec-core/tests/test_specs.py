@@ -123,6 +123,7 @@ def test_bounds_are_private_and_read_only():
         (lambda: TensorSpec((2.0,)), TypeError, "shape must be a sequence of ints"),
         (lambda: TensorSpec((-1,)), ValueError, r"shape .* got \(-1,\)"),
         (lambda: TensorSpec(()).zeros(4), TypeError, "outer_dims must be a sequence"),
+        (lambda: TensorSpec((), "int32").constant(1.7), ValueError, "whole number .* got 1.7"),
         (lambda: TensorSpec((), "int32").randn(), ValueError, "floating-point .* torch.int32"),
         (lambda: TensorSpec((), "bfloat16").numpy_zeros(), ValueError, "NumPy has no bfloat16"),
         (lambda: TensorSpec.from_tensor(torch.zeros(2), 2), ValueError, "from_dim .* got 2"),

@@ -72,6 +72,7 @@ class Layout:
         for index, value in enumerate(values):
             self._check_leaf(index, value)
         window = self._window(buffer, offset)
+        values = [_apart_from(window, value) for value in values]
         for target, value in zip(self._tensors(window), values, strict=True):
             if isinstance(value, torch.Tensor):
                 target.copy_(value.detach())
@@ -158,3 +159,12 @@ class Layout:
 def _storage_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     numpy = dtype_info(dtype).numpy
     return _BITS_16 if numpy is None else numpy
+
+
+def _apart_from(window: npt.NDArray[np.uint8], value: Any) -> Any:
+    """`value`, copied if it lies in `window`, where writing another leaf could overwrite it."""
+    if not isinstance(value, torch.Tensor):
+        return value.copy() if np.may_share_memory(window, value) else value
+    storage = value.untyped_storage()
+    gap = storage.data_ptr() - window.ctypes.data
+    return value.clone() if value.is_cpu and -storage.nbytes() < gap < window.size else value

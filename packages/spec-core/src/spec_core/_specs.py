@@ -121,6 +121,7 @@ class TensorSpec:
     def constant(
         self, value: complex, outer_dims: Dims | None = None, *, device: Device = None
     ) -> torch.Tensor:
+        self._require_exact(value)
         return torch.full(self._full_shape(outer_dims), value, dtype=self._dtype, device=device)
 
     def zeros(
@@ -168,6 +169,7 @@ class TensorSpec:
         return torch.randn(shape, dtype=self._dtype, device=device, generator=generator)
 
     def numpy_constant(self, value: complex, outer_dims: Dims | None = None) -> npt.NDArray[Any]:
+        self._require_exact(value)
         return np.full(self._full_shape(outer_dims), value, dtype=self._numpy_dtype())
 
     def numpy_zeros(self, outer_dims: Dims | None = None) -> npt.NDArray[Any]:
@@ -183,6 +185,14 @@ class TensorSpec:
         if dtype is None:
             raise ValueError(f"NumPy has no {self.dtype_str}; use the torch factories for {self}")
         return dtype
+
+    def _require_exact(self, value: complex) -> None:
+        if (
+            isinstance(value, float)
+            and self.is_discrete
+            and not (self._dtype.is_complex or value.is_integer())
+        ):
+            raise ValueError(f"value must be a whole number for {self._dtype}, got {value}")
 
     def _require_fractions(self, method: str) -> None:
         if not (self._dtype.is_floating_point or self._dtype.is_complex):
