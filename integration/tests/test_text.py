@@ -42,6 +42,7 @@ def test_every_form_reads_as_clean_utf8(tmp_path, mark, encoding, newline):
         (gzip.compress(CLEAN.encode() * 100, mtime=0), "binary data"),
         (bytes(1000), "binary data"),
         (CLEAN.encode() * 20 + b"\xc3", "not valid UTF-8 at byte 1180"),
+        ("Жил был кот. ".encode("cp1251") * 99, "unknown 8-bit encoding"),
         (CLEAN.encode("utf-16")[:-1], "not valid UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -41,7 +41,7 @@ class Model(nn.Module):
         """From ids [B, T, ORDERS], each head's log-probabilities [B * T, heads, classes]."""
         rows = self.embedding(ids.view(-1, ORDERS)).view(*ids.shape[:2], _ROW_WIDTH)
         hidden, new_state = self.lstm(self.dropout(rows), state)
-        logits, _ = self.heads(self.dropout(hidden.reshape(-1, _UNITS)))
+        logits, _ = self.heads(hidden.reshape(-1, _UNITS))
         return logits.log_softmax(-1), new_state
 
     def losses(self, ids: Tensor, targets: Tensor) -> Tensor:

@@ -41,8 +41,7 @@ def _read_file(path: Path) -> bytes:
     text = _decode(path, raw)
     if not text:
         raise TextError(f"{path} is empty; expected text")
-    sample = text[:_SAMPLE_CHARACTERS]
-    if "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 100:
+    if _is_binary(text):
         raise TextError(f"{path} holds binary data; expected text")
     return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
@@ -57,13 +56,22 @@ def _decode(path: Path, raw: bytes) -> str:
     # Windows-1252 accepts nearly anything, and would garble UTF-8 that is merely damaged.
     if encoding is None and not _is_mostly_utf8(raw):
         try:
-            return raw.decode("cp1252")
+            text = raw.decode("cp1252")
         except UnicodeDecodeError:
             raise TextError(
                 f"{path} holds binary data; expected text in UTF-8, UTF-16 or Windows-1252"
             ) from None
+        # Western text has an accent here and there; another alphabet's code page is all high bytes.
+        if _is_binary(text) or 3 * _count_non_ascii(text) < len(text):
+            return text
+        raise TextError(f"{path} is in an unknown 8-bit encoding; save it again as UTF-8")
     name = (encoding or "utf-8").removesuffix("-sig").upper()
     raise TextError(f"{path} is not valid {name} at byte {offset}; save it again as UTF-8")
+
+
+def _is_binary(text: str) -> bool:
+    sample = text[:_SAMPLE_CHARACTERS]
+    return "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 100
 
 
 def _unmarked_utf16(start: bytes) -> str | None:
@@ -77,4 +85,8 @@ def _unmarked_utf16(start: bytes) -> str | None:
 def _is_mostly_utf8(raw: bytes) -> bool:
     text = raw.decode(errors="replace")
     broken = text.count("\ufffd")
-    return len(text) - len(text.encode("ascii", "ignore")) - broken > broken
+    return _count_non_ascii(text) - broken > broken
+
+
+def _count_non_ascii(text: str) -> int:
+    return len(text) - len(text.encode("ascii", "ignore"))
