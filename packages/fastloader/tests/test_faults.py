@@ -7,8 +7,10 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -177,3 +179,16 @@ def test_workers_end_with_their_parent(ending, capfd):
     parent.join()
     assert parent.exitcode == (42 if ending == "ctrl-c" else -signal.SIGKILL)
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_spawned_worker_that_dies_before_reading_a_large_dataset(tmp_path, monkeypatch):
+    """As with a script that lacks its `__main__` guard. The dataset is more than a pipe holds."""
+    script = tmp_path / "script.py"
+    script.write_text("import os; os._exit(3)")
+    main = types.ModuleType("__main__")
+    main.__file__ = str(script)
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    loader = DataLoader(list(range(100_000)), num_workers=1, multiprocessing_context="spawn")
+    with pytest.raises(RuntimeError, match="exited unexpectedly: exit code 3"):
+        list(loader)
+    assert_nothing_remains()

@@ -2,6 +2,9 @@
 
 import io
 import multiprocessing
+import os
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -47,6 +50,49 @@ def test_seeded_runs_resume_from_every_batch(before, after):
     assert [(s["epoch"], s["position"]) for s in states[:5]] == [divmod(i, 3) for i in range(5)]
     for cut in range(5):
         assert_same(resumed(make(after), states[cut], 2), batches[cut : (cut // 3 + 2) * 3])
+
+
+def loaders_of_each_kind(workers):
+    return {
+        "seeded": lambda: DataLoader(Noisy(7), 3, True, num_workers=workers, seed=2),
+        "unseeded": lambda: DataLoader(range(7), 3, True, num_workers=workers),
+        "iterable": lambda: DataLoader(Counter(), 2),
+    }
+
+
+def resume_all(path):
+    """Runs in the new process: replaces each state in the file with the two passes after it."""
+    makers, states = loaders_of_each_kind(2), torch.load(path, weights_only=True)
+    torch.save({k: [resumed(makers[k](), s, 2) for s in each] for k, each in states.items()}, path)
+
+
+def test_a_new_process_resumes_from_every_batch(tmp_path):
+    runs = {name: cuts(make(), 3) for name, make in loaders_of_each_kind(0).items()}
+    path = tmp_path / "states.pt"
+    torch.save(
+        {name: states[: len(batches) // 3 + 1] for name, (batches, states) in runs.items()}, path
+    )
+    subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            "import sys, test_resume; test_resume.resume_all(sys.argv[1])",
+            path,
+        ],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"PYTHONHASHSEED": "random", "OMP_NUM_THREADS": "1"},
+        check=True,
+        timeout=120,
+    )
+    results = torch.load(path, weights_only=True)
+    for name, (batches, _) in runs.items():
+        n = len(batches) // 3
+        assert len(results[name]) == n + 1
+        for cut, got in enumerate(results[name]):
+            if name == "unseeded":  # only this epoch's order is promised
+                assert_same(got[: n - cut], batches[cut:n])
+            else:
+                assert_same(got, batches[cut : (cut // n + 2) * n])
 
 
 def test_a_loop_that_takes_up_its_saved_epoch_repeats_nothing():

@@ -5,9 +5,15 @@ import os
 import pickle
 import signal
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from fastloader import DataLoader, DistributedBatchSampler
 from helpers import Calls, Noisy, NoisyStream, assert_same, epochs, noise, seed_all
@@ -97,6 +103,56 @@ def test_other_workers_go_on_while_one_is_held_up():
         return reached.wait(30) if index == 0 else True
 
     assert all(DataLoader(Calls(12, load), num_workers=2, seed=0))
+
+
+CHANGES = {
+    "list": (lambda: list(range(6)), lambda sampler: sampler.indices.reverse()),
+    "subset": (lambda: SubsetRandomSampler(np.arange(6)), lambda sampler: sampler.indices.fill(2)),
+    "weights": (lambda: WeightedRandomSampler([1] * 6, 6), lambda s: s.weights[1:].zero_()),
+    "generator": (
+        lambda: RandomSampler(range(6), generator=torch.Generator()),
+        lambda sampler: sampler.generator.manual_seed(5),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_early_work_is_dropped_if_the_sampler_changes(kind):
+    make, change = CHANGES[kind]
+
+    def run(workers):
+        loaded = multiprocessing.Semaphore(0)
+        dataset = Calls(6, lambda index: loaded.release() or int(index))
+        options = {"num_workers": workers, "persistent_workers": True, "seed": 0}
+        loader = DataLoader(dataset, sampler=make(), **options)
+        first = list(loader)
+        assert all(loaded.acquire(timeout=30) for _ in range(6 + 2 * workers))
+        change(loader.sampler)
+        return [first, *epochs(loader, 2)]
+
+    assert_same(run(1), run(0))
+
+
+def test_a_sampler_that_fails_early_does_not_spoil_this_epoch():
+    sampler = WeightedRandomSampler([1] * 9, 9)
+    loader = DataLoader(range(9), sampler=sampler, num_workers=1, persistent_workers=True, seed=0)
+    iterator = iter(loader)
+    next(iterator)
+    sampler.weights.zero_()
+    assert len(list(iterator)) == 8
+    with pytest.raises(RuntimeError, match="multinomial"):
+        list(loader)
+
+
+@pytest.mark.parametrize("options", [{"seed": 0}, {"num_workers": 2, "worker_type": "thread"}])
+@pytest.mark.parametrize("buffer", [[0], np.zeros(1, int), torch.zeros(1, dtype=torch.int64)])
+def test_a_batch_sampler_may_reuse_its_buffer(buffer, options):
+    def batches():
+        for buffer[0] in range(20):
+            yield buffer
+
+    loader = DataLoader(range(20), batch_sampler=batches(), **options)
+    assert [batch.item() for batch in loader] == list(range(20))
 
 
 def test_persistent_workers_run_into_the_next_epoch():

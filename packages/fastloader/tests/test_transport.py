@@ -88,6 +88,34 @@ def test_a_view_of_a_batch_is_never_overwritten(workers):
     assert not segments()
 
 
+def test_a_forked_child_keeps_the_batch_that_its_parent_drops():
+    go = multiprocessing.Event()
+
+    def check(batch):
+        go.wait(30)
+        os._exit(0 if torch.equal(batch, filled(0)) else 1)
+
+    iterator = iter(DataLoader(Calls(40, filled), None, num_workers=1))
+    batch = next(iterator)
+    address = batch.data_ptr()
+    child = multiprocessing.get_context("fork").Process(target=check, args=(batch,))
+    child.start()
+    del batch
+    during = [next(iterator).data_ptr() for _ in range(20)]
+    go.set()
+    child.join()
+    assert child.exitcode == 0
+    assert address not in during
+    kept = list(iterator)
+    assert address in [batch.data_ptr() for batch in kept]
+
+
+def test_keeping_masks_does_not_hold_on_to_much_larger_images():
+    dataset = Calls(2, lambda i: (filled(i, 40 * BIG), filled(i, 10 * BIG), filled(i)))
+    for batch in DataLoader(dataset, num_workers=1):
+        assert [in_slot(field) for field in batch] == [True, True, False]
+
+
 def test_long_tasks_and_long_answers_do_not_block_each_other():
     keys = [str(i) * 1_000_000 for i in range(6)]
     dataset = Calls(0, lambda key: key)

@@ -1,18 +1,27 @@
 """The indices of an epoch: drawn as torch draws them, drawn again on resuming, or from a seed."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from fastloader import _random
 from fastloader._fetch import tell_epoch
 from fastloader._samplers import DistributedBatchSampler
-from fastloader._taps import unheard
+from fastloader._taps import Indices, unheard
 
 _CHUNK = 64  # batches drawn per reseeding; saved runs rely on it
 _PURE = (
@@ -21,6 +30,9 @@ _PURE = (
     RandomSampler,
     DistributedSampler,
     DistributedBatchSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    Indices,
 )
 
 
@@ -61,21 +73,33 @@ class Order:
 
     def fingerprint(self) -> list[Any] | None:
         """Equal for equal seeded orders. None for samplers that must not be read ahead of time."""
-        if any(type(part) not in _PURE for part in self.parts):
+        if not self._is_pure():
             return None
-        return [
+        tables = [
+            _contents(vars(part)[name])
+            for part in self.parts
+            for name in ("indices", "weights")
+            if name in vars(part)
+        ]
+        if any(table is None for table in tables):
+            return None
+        numbers = [
             (
                 len(part),
                 [(k, v) for k, v in vars(part).items() if k != "epoch" and type(v) in (int, bool)],
             )
             for part in self.parts
         ]
+        return [numbers, tables, [generator.initial_seed() for generator in self._generators]]
+
+    def _is_pure(self) -> bool:
+        return all(type(part) in _PURE for part in self.parts)
 
     def seeded(self, seed: int, epoch: int) -> Iterator[Any]:
         """An order that depends on the seed and the epoch, and leaves every generator as it was."""
         base, indices = _random.derive(seed, epoch, "order"), None
         # Worker threads may be drawing from the global generators, so avoid those if possible.
-        private = self.fingerprint() is not None and all(
+        private = self._is_pure() and all(
             getattr(part, "generator", True) is not None for part in self.parts
         )
         for number in count():
@@ -90,7 +114,7 @@ class Order:
                 if indices is None:
                     self.set_epoch(epoch)
                     indices = iter(self.sampler)
-                chunk = [_own(index) for index in islice(indices, _CHUNK)]
+                chunk = [owned(index) for index in islice(indices, _CHUNK)]
             yield from chunk
             if len(chunk) < _CHUNK:
                 return
@@ -174,6 +198,21 @@ def parts_of(sampler: Any) -> list[Any]:
     return parts
 
 
-def _own(index: Any) -> Any:
-    """Some batch samplers yield one list again and again."""
-    return index.copy() if type(index) is list else index
+def owned(index: Any) -> Any:
+    """Some batch samplers fill and yield one list, array or tensor again and again."""
+    if type(index) is list or isinstance(index, np.ndarray):
+        return index.copy()
+    return index.clone() if isinstance(index, torch.Tensor) else index
+
+
+def _contents(table: Any) -> Any:
+    """A value that changes when a sampler's indices or weights do, or None if there is none."""
+    if type(table) is range:
+        return table
+    if type(table) in (list, tuple):
+        return tuple(table) if set(map(type, table)) <= {int, str, np.int64} else None
+    if type(table) is torch.Tensor and table.is_cpu and table.dtype in (torch.int64, torch.float64):
+        table = table.detach().numpy()
+    if type(table) is np.ndarray and table.dtype.kind in "iuf":
+        return table.dtype, table.shape, zlib.crc32(np.ascontiguousarray(table).data)
+    return None

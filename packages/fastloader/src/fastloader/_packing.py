@@ -35,6 +35,7 @@ _Opened: TypeAlias = tuple[list[Array], int]  # the arrays, and the least size t
 
 # Smaller arrays are copied out, so that keeping the labels does not hold on to the images.
 _LEND_FROM_BYTES = 32 << 10
+_LEND_FROM_SHARE = 16  # likewise those under this fraction of the batch's largest array
 _MAX_INLINE_BYTES = 16 << 10  # a longer pickle could fill the socket and block the worker
 _OPENED = pickle.PickleBuffer(bytearray())
 
@@ -164,8 +165,12 @@ def unpack(parcel: Parcel, slots: SlotReader | None = None) -> Any:
     if not signature and body is not None:
         return pickle.loads(body)
     memory, lend = slots.open(where) if slots and isinstance(where, tuple) else (where, True)
-    arrays = layout_of(signature).numpy_views(memory)
-    opened: Any = arrays, _LEND_FROM_BYTES if lend else sys.maxsize
+    layout = layout_of(signature)
+    arrays = layout.numpy_views(memory)
+    least = _LEND_FROM_BYTES if lend else sys.maxsize
+    if layout.nbytes > least * _LEND_FROM_SHARE:
+        least = max(least, max(array.nbytes for array in arrays) // _LEND_FROM_SHARE)
+    opened: Any = arrays, least
     return pickle.loads(arrays[-1] if body is None else body, buffers=repeat(opened))
 
 

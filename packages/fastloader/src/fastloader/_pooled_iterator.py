@@ -50,7 +50,7 @@ class PooledIterator(LoaderIterator):
             if self._guess is None or self._guess.key != key:
                 pool.abandon()
                 self._guess = _Guess(key, self._seeded_feed(pool, cursor))
-            self._fill(pool, self._guess.feed, self._settings.window)
+            self._fill_guess(pool, self._guess, self._settings.window)
 
     def _open(self, cursor: Cursor) -> None:
         settings, job, draws = self._settings, self._settings.job, cursor.draws
@@ -139,7 +139,13 @@ class PooledIterator(LoaderIterator):
             if (key := self._key(following)) is None:
                 return
             self._guess = _Guess(key, self._seeded_feed(pool, following))
-        self._fill(pool, self._guess.feed, self._settings.window - len(self._feed.pending))
+        self._fill_guess(pool, self._guess, self._settings.window - len(self._feed.pending))
+
+    def _fill_guess(self, pool: Pool, guess: _Guess, window: int) -> None:
+        try:
+            self._fill(pool, guess.feed, window)
+        except Exception:  # if the sampler still fails when its epoch begins, it is raised then
+            self._guess = None
 
     def _key(self, cursor: Cursor) -> Any:
         """What an epoch's work depends on, or None if it must not be started early."""

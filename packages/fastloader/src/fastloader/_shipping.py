@@ -12,6 +12,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from fastloader import _compat
 from fastloader._job import Job
+from fastloader._memory import SharedFile
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,12 +33,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Shipment:
-    """Holds a job. It is pickled while the process starts, when locks and descriptors can be."""
+    """Holds a job. It is pickled while the process starts, when locks and descriptors can be.
 
-    def __init__(self, content: Job | bytes) -> None:
+    The pickle travels in a shared file. In multiprocessing's pipe, a long one would block the
+    parent until the worker had imported the main script, and for ever if the worker died of that.
+    """
+
+    def __init__(self, content: Job | bytes | tuple[SharedFile, int]) -> None:
         self._content = content
+        self._file: SharedFile | None = None  # open until the process has started
 
     def open(self) -> Job:
+        if isinstance(self._content, tuple):
+            file, size = self._content
+            self._content = file.map(0, size).tobytes()
+            file.descriptor.close()
         if isinstance(self._content, bytes):
             unpickler = pickle.Unpickler(io.BytesIO(self._content))
             self._content = Job(*[unpickler.load() for _ in dataclasses.fields(Job)])
@@ -53,4 +63,10 @@ class Shipment:
                 raise pickle.PicklingError(
                     f"{field.name} must be picklable for workers that are not forked, got: {error}"
                 ) from error
-        return Shipment, (stream.getvalue(),)
+        try:
+            file = self._file = SharedFile()
+            size = file.grow(stream.tell())[1]
+            file.map(0, size).data[: stream.tell()] = stream.getbuffer()
+        except OSError:
+            return Shipment, (stream.getvalue(),)
+        return Shipment, ((file, size),)

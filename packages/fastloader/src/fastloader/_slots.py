@@ -10,6 +10,7 @@ out when too many are lent.
 import weakref
 from typing import NamedTuple, TypeAlias
 
+from fastloader._forks import Leases
 from fastloader._layouts import Bytes
 from fastloader._memory import SharedFile, discard
 
@@ -57,7 +58,7 @@ class SlotReader:
         self._file = file
         self._max_lent = max_lent
         self._slots: dict[int, Slot] = {}
-        self._leases: dict[int, weakref.ref[Bytes]] = {}
+        self._leases = Leases()
 
     def open(self, address: Address) -> tuple[Bytes, bool]:
         """A lease on a sent slot, and whether the caller may keep views of it."""
@@ -66,23 +67,21 @@ class SlotReader:
         if slot is None or slot.address != address:
             slot = self._slots[number] = Slot(address, self._file.map(address[1], address[2]))
         lease = slot.memory[:]
-        leases = self._leases
+        leases = self._leases.lent
         leases[number] = weakref.ref(lease)
         return lease, len(leases) <= self._max_lent
 
     def reclaim(self) -> list[int]:
         """The slots that have become free since the last call."""
-        numbers = [number for number, lease in self._leases.items() if lease() is None]
-        for number in numbers:
-            del self._leases[number]
-        return numbers
+        return self._leases.pop_ended()
 
     def close(self) -> None:
         """Call once the worker is gone. Lent slots live on, without holding the others' pages."""
         self.reclaim()
-        if self._leases:
+        if lent := self._leases.lent:
             for number, slot in self._slots.items():
-                if number not in self._leases:
+                if number not in lent:
                     discard(slot.memory)
         self._slots.clear()
+        self._leases.held.clear()
         self._file.descriptor.close()

@@ -11,6 +11,7 @@ from fastloader import _collate
 from fastloader._failure import Failure
 from fastloader._fetch import MapFetcher
 from fastloader._job import Answer, Begin, Job
+from fastloader._order import owned
 from fastloader._pool import Pool
 from fastloader._stats import Meter
 
@@ -54,7 +55,7 @@ class ThreadPool(Pool):
         self._outbox = SimpleQueue()
 
     def _send(self, worker: int, ticket: int, index: Any, seed: int | None) -> None:
-        self._inboxes[worker].put((ticket, index))
+        self._inboxes[worker].put((ticket, owned(index)))
 
     def _stack(self, worker: int) -> str:
         frame = sys._current_frames().get(self._threads[worker].ident or 0)
