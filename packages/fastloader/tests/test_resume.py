@@ -221,3 +221,38 @@ def test_states_of_version_1_resume():
     for name, loader in loaders.items():
         loader.load_state_dict(sample[name]["state"])
         assert_same(epochs(loader, len(sample[name]["rest"])), sample[name]["rest"])
+
+
+class SelfAdvancing(DistributedSampler):
+    """Like Accelerate's seedable sampler, it sets its own next epoch when it runs out."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.set_epoch(self.epoch + 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_samplers_own_set_epoch_does_not_skip_the_rest_of_the_epoch(workers):
+    def make():
+        sampler = SelfAdvancing(range(6), 1, 0)
+        return DataLoader(Noisy(6), 2, sampler=sampler, num_workers=workers, seed=0)
+
+    batches, states = cuts(make(), 3)
+    assert [(s["epoch"], s["position"]) for s in states] == [divmod(i, 3) for i in range(10)]
+    assert_same(resumed(make(), states[1], 2), batches[1:6])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_resumes_past_a_batch_that_failed_to_collate(workers):
+    def collate(samples):
+        return 1 / (samples[0][0] - 2)
+
+    first, second = (
+        DataLoader(NoisyStream(10), 2, collate_fn=collate, num_workers=workers) for _ in range(2)
+    )
+    iterator = iter(first)
+    next(iterator)
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    next(iterator)
+    assert resumed(second, stored(first.state_dict()), 1) == list(iterator) == [1 / 4, 1 / 6]

@@ -1,6 +1,7 @@
 """Reading one batch from a dataset, the same way in the parent, a thread or a worker process."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -70,11 +71,17 @@ class StreamFetcher:
         """Reads again, and drops, the batches that came before `start`."""
         count, self._to_skip = self._to_skip, 0
         for _ in range(count):
-            self.fetch(None)
+            samples = self._read()
+            with suppress(Exception):  # the first run raised it too, and went on
+                self._collate(samples)  # for its random draws
 
     def fetch(self, index: None) -> Any:
         if self._to_skip:
             self.skip()
+        return self._collate(self._read())
+
+    def _read(self) -> Any:
+        """The next batch's samples. They count as read even if collating them fails."""
         if self._ended:
             raise StopIteration
         if self._seed is not None:
@@ -87,14 +94,13 @@ class StreamFetcher:
             # A state from the end of the last epoch may mean "exhausted" to the dataset.
             if not samples and not self._batches:
                 self._samples = iter(self._dataset)
-                return self.fetch(None)
+                return self._read()
         if len(samples) < size:
             self._ended = True
             if not samples or self._drop_last:
                 raise StopIteration
-        batch = self._collate(samples if self._batch_size else samples[0])
         self._batches += 1
-        return batch
+        return samples if self._batch_size else samples[0]
 
     def mark(self) -> Mark:
         state = None

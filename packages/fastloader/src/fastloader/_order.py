@@ -104,6 +104,7 @@ class Order:
         )
         for number in count():
             with ExitStack() as stack:
+                stack.enter_context(unheard(self.parts))  # some set their own next epoch
                 chunk_seed = _random.nth_seed(base, number)
                 if not private:
                     stack.enter_context(_random.globals_kept())
