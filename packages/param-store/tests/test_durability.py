@@ -1,3 +1,4 @@
+import argparse
 import contextlib
 import errno
 import os
@@ -8,15 +9,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import param_store as ps
-from param_store import optim
+from param_store import _engine, _serve, optim
 from param_store._engine import Engine
 from param_store._log import Log
 from param_store._message import Message
+from param_store._metrics import Metrics
 from param_store._settings import Settings
 from test_tables import train
 
@@ -104,8 +107,63 @@ def test_old_and_new_clients_notice_an_emptied_shard(serve):
         serve("--shard=1", "--num-shards=2", port=shards[1].port)
         with pytest.raises(ps.DataLossError, match="shard 1 restarted"):
             train(table, [])
-    with ps.connect(addresses) as store, pytest.raises(ps.DataLossError, match="shard 1 has lost"):
+    with pytest.warns(RuntimeWarning, match=r"shard 1 has lost all its rows of \['t'\]"):
+        store = ps.connect(addresses)
+    with store, pytest.raises(ps.DataLossError, match="shard 1 has lost"):
         store.table("t", 2)
+
+
+def test_a_new_client_is_told_of_a_fallback_to_an_older_save(tmp_path):
+    def cluster():
+        return ps.LocalCluster(1, directory=tmp_path)
+
+    first = cluster()
+    with ps.connect(first.addresses) as store:
+        train(table := store.table("t", 2))
+        store.checkpoint("good")
+        train(table)
+    kill(first._shards[0])
+    with pytest.raises(OSError, match=r"shards \[0\] were killed"):
+        first.close()
+    cluster().close()  # a clean run that no client met does not hide the loss
+    with cluster() as third:
+        with pytest.warns(RuntimeWarning, match=r"shard 0 stopped without saving.* \{'t': 6\}"):
+            store = ps.connect(third.addresses)
+        with store:
+            store.restore("good")
+            train(store.table("t"))
+        ps.connect(third.addresses).close()  # a warning would fail the test
+    with cluster() as fourth, ps.connect(fourth.addresses) as store:
+        assert store.table("t").step == 12
+
+
+def test_a_long_log_starts_a_save_early(tmp_path, monkeypatch):
+    def keep_house():
+        """One round, long before a periodic save is due."""
+        signals = []
+        monkeypatch.setattr(_serve.time, "sleep", signals.append)
+        flags = argparse.Namespace(parent_pid=None, save_every=1e9, sync_every=1e9)
+        _serve._keep_house(engine, Metrics(engine), flags, signals)
+        return (tmp_path / "log").stat().st_size
+
+    def assign(times):
+        for _ in range(times):
+            engine.change(Message({"actions": [{"do": "assign", "table": "t"}]}, [ids, rows]))
+
+    ids, rows = np.arange(100), np.ones((100, 64), np.float32)
+    with contextlib.closing(Engine()) as engine:
+        engine.open(tmp_path, durable=True)
+        define = {"do": "define", "settings": Settings("t", 64).to_json()}
+        engine.change(Message({"actions": [define]}))
+        assign(5)
+        assert keep_house() > 5 * rows.nbytes  # four times the table, but under the floor
+        monkeypatch.setattr(_engine, "_MIN_LOG_LIMIT_BYTES", 1000)
+        assert keep_house() == 8
+        assign(3)
+        assert keep_house() > 3 * rows.nbytes  # over the floor, but under four times the table
+    with ps.connect() as store:
+        store.load(tmp_path / "latest")
+        assert len(store.table("t")) == 100
 
 
 def test_named_checkpoints_and_rollback_of_the_log(local, tmp_path):

@@ -115,11 +115,56 @@ def test_a_bad_gradient_changes_no_table(store):
     assert model[0].table.step == 0
 
 
-def test_bad_offsets_make_no_rows(local):
-    bag = ps.EmbeddingBag(local.table("t", dim=2))
-    with pytest.raises(ValueError, match="offsets must rise"):
-        bag(FLAT, torch.tensor([0, 99]))
+@pytest.mark.parametrize(
+    ("last", "offsets", "text"),
+    [
+        (False, torch.tensor([0, 99]), "offsets must rise"),
+        (False, OFFSETS[:0], "must start a bag"),
+        (False, [0, 3], "offsets must be a tensor"),
+        (True, OFFSETS, "must end at 12"),
+        (True, OFFSETS[:0], "must end at 12"),
+    ],
+)
+def test_bad_offsets_make_no_rows(local, last, offsets, text):
+    bag = ps.EmbeddingBag(local.table("t", dim=2), "sum", include_last_offset=last)
+    with pytest.raises((ValueError, TypeError), match=text):
+        bag(FLAT, offsets)
     assert len(bag.table) == 0
+
+
+def test_nested_ids_are_refused_clearly(local):
+    nested = torch.nested.nested_tensor_from_jagged(FLAT, torch.tensor([0, 5, 12]))
+    with pytest.raises(TypeError, match="values and offsets"):
+        ps.EmbeddingBag(local.table("t", dim=2))(nested)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("part", ["", "0", "0.0"])
+def test_a_modules_zero_grad_drops_the_tables_gradients(local, part, clip):
+    ours, stock = twin(local, ps.Embedding, nn.Embedding)
+    a = nn.Sequential(nn.Sequential(ours), nn.Linear(5, 2))
+    b = nn.Sequential(nn.Sequential(stock), copy.deepcopy(a[1]))
+    rows = ps.StoreOptimizer(a)
+    for model, optimizer in ((a, rows), (b, torch.optim.SGD(stock.parameters(), lr=0.5))):
+        model(IDS).sum().backward()
+        if clip:
+            rows.clip_grad_norm_([], 1e9)
+        model.get_submodule(part).zero_grad()
+        assert (model[1].weight.grad is None) == (part == "")
+        model(IDS[0]).square().sum().backward()
+        copy.deepcopy(model).zero_grad()  # clears only the copy
+        optimizer.step()
+    torch.testing.assert_close(ours.table.pull(torch.arange(10)), stock.weight.data)
+
+
+def test_a_collection_is_cleared_and_frozen_as_a_whole(local):
+    table = local.table("t", dim=2)
+    model = ps.EmbeddingCollection({"t": ps.Embedding(table)})
+    model({"t": IDS})["t"].sum().backward()
+    model.zero_grad()
+    ps.StoreOptimizer(model).step()
+    assert table.step == 0
+    assert not model.requires_grad_(False)({"t": IDS})["t"].requires_grad
 
 
 # Dynamo reads `.grad` after any graph break, and hides the warning unless warnings are errors.

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from param_store._engine import Engine
+
 FORKING = """
-import gc, threading, torch, param_store as ps
+import gc, os, signal, threading, time, grpc, torch, param_store as ps  # grpc first, as a user may
 
 def batch_in_worker(batch):
     try:
@@ -29,6 +31,25 @@ with ps.LocalCluster(2) as cluster, ps.connect(cluster.addresses) as store:
             table.push([1], torch.ones(1, 4))
     busy.join()
     assert table.step == 12
+
+# A store in process is copied whole and usable, even from under another thread's call.
+local = ps.connect()
+own = local.table("t", 1, ps.optim.SGD(1), "zeros")
+model = ps.EmbeddingCollection({"t": ps.Embedding(own)})
+model.prefetch(batch := {"t": torch.tensor([1])})
+engine, inside = local._client.transport._service._engine, threading.Event()
+change = engine.change
+engine.change = lambda message: (inside.set(), time.sleep(0.2), change(message))
+model(batch); inside.clear()
+(pushing := threading.Thread(target=own.push, args=([1], [[1.0]]))).start()
+inside.wait()
+if not (child := os.fork()):
+    signal.alarm(60)
+    own.push([1], [[1.0]])
+    model.prefetch(batch)
+    os._exit(int(model(batch)["t"].item() != -2))
+pushing.join()
+assert os.waitpid(child, 0)[1] == 0 and own.pull(1) == -1
 """
 
 OWNER = """
@@ -67,7 +88,9 @@ dist.destroy_process_group()
 
 def test_forking_loader_workers_is_safe_and_silent():
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
-    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, env=environment)
+    # Python 3.12 and later warn of any fork beside a thread.
+    command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", FORKING]
+    done = subprocess.run(command, capture_output=True, env=environment)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
@@ -91,6 +114,28 @@ def test_two_trainers_equal_one_with_the_doubled_batch(remote, cluster, tmp_path
         for rank in "01"
     ]
     assert [trainer.wait() for trainer in trainers] == [0, 0]
+
+
+def test_a_signal_handler_that_interrupts_a_call_is_refused(local, tmp_path, monkeypatch):
+    table, change, refusals = local.table("t", 1), Engine.change, []
+
+    def handler(*_):
+        for call in (lambda: local.save(tmp_path), lambda: table.pull(1), lambda: len(table)):
+            with pytest.raises(RuntimeError, match="signal handler") as refusal:
+                call()
+            refusals.append(refusal)
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        change(*arguments)
+
+    monkeypatch.setattr(Engine, "change", interrupted)
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        table.push(1, [1])
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (len(refusals), table.step) == (3, 1)
 
 
 def test_a_shard_needs_no_torch():

@@ -82,6 +82,38 @@ def test_token_health_and_metrics(serve, monkeypatch):
     assert 'param_store_evicted_rows_total{reason="full",table="t"} 1.0' in text
 
 
+def test_health_is_not_serving_while_restoring_and_stopping(tmp_path, monkeypatch):
+    seen, channels, restore = [], [], _serve.Engine.open
+
+    class Server(_serve.Server):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            channels.append(channel_to(self.address))
+            stop = self._server.stop
+            self._server.stop = lambda grace: (look(), stop(grace))[1]
+
+    def look(*_):
+        check = health_pb2_grpc.HealthStub(channels[0]).Check
+        for name in ("", "param_store.v1.Shard", "proto.Pserver"):
+            reply = check(health_pb2.HealthCheckRequest(service=name), timeout=60)
+            seen.append(reply.ServingStatus.Name(reply.status))
+
+    def restoring(*arguments, **options):
+        look()
+        with pytest.raises(grpc.RpcError, match="saving or restoring"):
+            channels[0].unary_unary("/proto.Pserver/pull_dense_parameters")(b"")
+        restore(*arguments, **options)
+
+    monkeypatch.delenv("PARAM_STORE_TOKEN", raising=False)
+    monkeypatch.setattr(_serve.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(_serve, "Server", Server)
+    monkeypatch.setattr(_serve.Engine, "open", restoring)
+    monkeypatch.setattr(_serve, "_keep_house", look)
+    main(["serve", "--port=0", f"--directory={tmp_path}"])
+    channels[0].close()
+    assert seen == ["NOT_SERVING"] * 3 + ["SERVING"] * 3 + ["NOT_SERVING"] * 3
+
+
 @pytest.mark.parametrize("mutual", [False, True])
 def test_tls(serve, tmp_path, mutual):
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "leaf.pem"

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import os
 import secrets
 import threading
-from collections.abc import Generator, Sequence
+import weakref
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,24 +60,51 @@ class Client:
         self.shards = range(transport.num_shards)
         self.settings: dict[str, Settings] = {}
         self.loads = 0  # how often this client has replaced the state
-        self._changing = threading.RLock()
         self._name, self._sequence = secrets.token_hex(8), 0
         self._marks: dict[int, list[Any]] = {}
+        self._closed = False
+        self._reset_threading()
+        _clients.add(self)
+
+    def _reset_threading(self) -> None:
+        self._changing = threading.RLock()
         self._marks_lock = threading.Lock()
+        self._busy: set[int] = set()  # the threads that are inside `uninterrupted`
         self._prefetcher = concurrent.futures.ThreadPoolExecutor(1, "param-store-prefetch")
         self._prefetch: concurrent.futures.Future[list[Array]] | None = None
-        self._closed = False
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Refuses a signal handler's call, which would deadlock or see half a change."""
+        thread = threading.get_ident()
+        if thread in self._busy:
+            raise RuntimeError(
+                "the store was called from a signal handler that interrupted one of its calls; "
+                "have the handler set a flag, and act on it between steps"
+            )
+        try:
+            self._busy.add(thread)
+            yield
+        finally:
+            self._busy.discard(thread)
 
     @property
     def changing(self) -> contextlib.AbstractContextManager[bool]:
         """The lock that orders this client's changes."""
-        self.transport.require_usable()  # first, since a fork may have copied the lock held
-        return self._changing
+        self.transport.require_usable()
+        with self.uninterrupted():  # before waiting for a thread that may be waiting for this one
+            return self._changing
 
     def call(
         self, requests: dict[int, Message], *, watch: bool = True, **options: Any
     ) -> dict[int, Message]:
         """With `watch`, a shard that lacks what this client has seen refuses the request."""
+        with self.uninterrupted():
+            return self._call(requests, watch, options)
+
+    def _call(
+        self, requests: dict[int, Message], watch: bool, options: dict[str, Any]
+    ) -> dict[int, Message]:
         for shard, request in requests.items():
             self._address(shard, request, watch)
         replies, errors = {}, []
@@ -132,6 +161,22 @@ class Client:
             tables = whole["tables"].items()
             self.settings = {name: Settings.from_json(data["settings"]) for name, data in tables}
             return whole
+
+    def losses(self) -> list[str]:
+        """What the shards are known to have lost, perhaps before this client connected."""
+        shards = self.describe()
+        found = [shard["lost"] for shard in shards if shard.get("lost")]
+        used = {
+            name
+            for shard in shards
+            for name, table in shard["tables"].items()
+            if table["settings"]["sharding"] == "mix" and (table["step"] or table["rows"])
+        }
+        if any(used - shard["tables"].keys() for shard in shards):
+            for shard in self.describe():  # again, in case they were made during the first call
+                if names := sorted(used - shard["tables"].keys()):
+                    found.append(f"shard {shard['shard']} has lost all its rows of {names}")
+        return found
 
     def dump(self, shard: int) -> Generator[Message, None, None]:
         self._address(shard, request := Message(), watch=True)
@@ -227,6 +272,19 @@ class Client:
         self._closed = True
         self.transport.close()
         self._prefetcher.shutdown(wait=False, cancel_futures=True)
+
+
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The child has none of the threads that held a lock or were prefetching."""
+    for client in _clients:
+        client._reset_threading()
+        client.loads += 1  # which voids the pending prefetches
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _assemble(settings: Settings, count: int, blocks: list[tuple[Array | slice, Array]]) -> Array:

@@ -61,7 +61,7 @@ class LocalCluster:
         count = integer(shards, "shards", 1, 1024)
         if durable and directory is None:
             raise ValueError("durable=True needs a directory for the log, got none")
-        self._saves = directory is not None
+        self._saves, self._durable = directory is not None, durable
         self._shards: list[ShardProcess] = []
         self._owner = os.getpid()
         atexit.register(self._stop)  # which also lets `LocalCluster().addresses` outlive the object
@@ -89,6 +89,9 @@ class LocalCluster:
     def close(self) -> None:
         """Stops the shards, and waits until they have saved."""
         statuses = self._stop()
+        killed = [i for i, status in enumerate(statuses) if status < 0]
+        if self._saves and killed and not self._durable:
+            raise OSError(f"shards {killed} were killed, and lost what they had not saved")
         if self._saves and (failed := [i for i, status in enumerate(statuses) if status > 0]):
             raise OSError(f"shards {failed} could not save; they wrote the cause to stderr")
 

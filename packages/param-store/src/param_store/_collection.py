@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -44,6 +44,15 @@ class EmbeddingCollection(nn.Module):
 
     def __getitem__(self, name: str) -> StoreLayer:
         return self._layers[name]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for layer in self._layers.values():
+            layer.zero_grad()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for layer in self._layers.values():
+            layer.requires_grad_(requires_grad)
+        return self
 
     def prefetch(self, ids: Inputs) -> None:
         """Starts pulling the rows of a later call with the same ids.

@@ -3,6 +3,7 @@
     DIRECTORY/latest/            the checkpoint that the shard starts from
     DIRECTORY/log                the changes since then, if the shard is durable
     DIRECTORY/checkpoints/NAME/  named checkpoints
+    DIRECTORY/unsaved            exists while changes are in neither of the first two
 
 A change is checked, then logged, then applied. Callers hold `locked()` around every use.
 """
@@ -25,6 +26,7 @@ from param_store._state import State
 
 _CHECKPOINT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,127}")
 _MIN_LOG_LIMIT_BYTES = 2**30
+_UNSAVED = "unsaved"
 
 
 class Engine:
@@ -33,9 +35,12 @@ class Engine:
         self.history = History()
         self.directory: Path | None = None
         self.log: Log | None = None
+        self.lost: str | None = None  # what this run started without, until a rollback
+        self._flagged = False  # whether this run has changes that `unsaved` stands for
         self._run = secrets.token_hex(8)
         self._saved_number = 0
         self._lock = threading.Lock()
+        self._holder: int | None = None
         self._resources = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -44,9 +49,16 @@ class Engine:
         if not self._lock.acquire(timeout=patience_s):
             raise BusyError
         try:
+            self._holder = threading.get_ident()
             yield
         finally:
+            self._holder = None
             self._lock.release()
+
+    @property
+    def held_here(self) -> bool:
+        """Whether the calling thread is inside `locked()`."""
+        return self._holder == threading.get_ident()
 
     def pull(self, names: list[str], ids: list[Array], create: list[bool]) -> list[Array]:
         results, actions, new = [], [], []
@@ -67,6 +79,11 @@ class Engine:
         if self.log is not None:
             place = {"run": self._run, "number": self.history.number + 1}
             self.log.append(Message(change.header | place, change.arrays))
+        elif self.directory is not None and not self._flagged:
+            with contextlib.suppress(OSError):  # a full disk must not stop a shard without a log
+                _files.write_synced(self.directory / _UNSAVED)
+                _files.sync_directory(self.directory)
+                self._flagged = True
         for step in steps:
             step()
         self.history.advance(self._run, change.header)
@@ -79,7 +96,7 @@ class Engine:
         history.advance(self._run, header)
         if self.directory is not None:
             _checkpoint.write(self.directory / "latest", [state.dump()], history=history.to_json())
-        self.state, self.history = state, history
+        self.state, self.history, self.lost = state, history, None
         self._mark_saved()
 
     def open(self, directory: Path, *, durable: bool, sync_each: bool = False) -> None:
@@ -94,6 +111,12 @@ class Engine:
             self.state = self.read_state(reader)
             self.history = History.from_json(reader.shards[0]["history"])
             self._saved_number = self.history.number
+            if (directory / _UNSAVED).exists():
+                steps = {name: table.step for name, table in self.state.tables.items()}
+                self.lost = (
+                    f"shard {self.state.shard} stopped without saving, and lost the changes made "
+                    f"after its last save, whose table steps were {steps}"
+                )
         self.directory = directory
         if not started.exists():
             self._write_latest()
@@ -161,6 +184,11 @@ class Engine:
             _checkpoint.write(self.directory / "latest", [self.state.dump()], history=history)
 
     def _mark_saved(self) -> None:
+        # A run that changed nothing leaves `unsaved` for the next: it may have met no client.
+        if self.directory is not None and self._saved_number != self.history.number:
+            self._flagged = False
+            (self.directory / _UNSAVED).unlink(missing_ok=True)
+            _files.sync_directory(self.directory)
         self._saved_number = self.history.number
         if self.log is not None:
             self.log.trim()

@@ -4,6 +4,7 @@ A call pulls each distinct id once. Its backward leaves those ids and their summ
 the layer, where `StoreOptimizer` finds them.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +122,31 @@ class StoreLayer(nn.Module):
         return f"{self.table.name!r}, dim={self.table.dim}"
 
 
+class _ZeroGrad:
+    """Stands in for one module's `zero_grad`, which by itself reaches only parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        if (module := self._module()) is not None:
+            type(module).zero_grad(module, set_to_none)
+            for layer in module.modules():
+                if isinstance(layer, StoreLayer):
+                    layer.zero_grad()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ZeroGrad, (self._module(),)  # so that a copy of the module clears the copy
+
+
+def extend_zero_grad(model: nn.Module) -> None:
+    """Makes `zero_grad()` of `model`, and of each part of it, reach the store layers inside."""
+    for module in model.modules():
+        inside = any(isinstance(part, StoreLayer) for part in module.modules())
+        if inside and not isinstance(module, StoreLayer):
+            vars(module).setdefault("zero_grad", _ZeroGrad(module))
+
+
 class Embedding(StoreLayer):
     """`nn.Embedding` over every int64. `padding_idx` is an id that gives zeros and has no row."""
 
@@ -183,6 +209,9 @@ class EmbeddingBag(StoreLayer):
         ).to(self._like.dtype)
 
     def _check(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
+        for name, value in (("offsets", offsets), ("per_sample_weights", weights)):
+            if not isinstance(value, Tensor | None):
+                raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         if ids.ndim != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
             raise ValueError(
                 "input must be [bags, 1 or more ids] without offsets, or [ids] with them, "
@@ -192,6 +221,13 @@ class EmbeddingBag(StoreLayer):
             starts = _tensors.id_array(offsets, "offsets")
             if starts.ndim != 1 or starts[:1].any() or (np.diff(starts, append=len(ids)) < 0).any():
                 raise ValueError(f"offsets must rise from 0 to at most {len(ids)}, got {offsets}")
+            # torch's forward skips ids that are in no bag, but its backward does not.
+            if self.include_last_offset and starts[-1:].tolist() != [len(ids)]:
+                raise ValueError(
+                    f"with include_last_offset, offsets must end at {len(ids)}, got {offsets}"
+                )
+            if len(ids) and not len(starts):
+                raise ValueError(f"offsets must start a bag for the {len(ids)} ids, got none")
         if weights is not None and (self.mode != "sum" or weights.shape != ids.shape):
             raise ValueError(
                 f"per_sample_weights need mode 'sum' and shape {list(ids.shape)}, "

@@ -89,7 +89,8 @@ class Service:
 
     def _describe(self, request: Message) -> Message:
         optimizer = optimizer_to_json(self._elasticdl_optimizer)
-        return Message(self._engine.state.describe() | {"elasticdl_optimizer": optimizer})
+        extra = {"elasticdl_optimizer": optimizer, "lost": self._engine.lost}
+        return Message(self._engine.state.describe() | extra)
 
     def _pull(self, request: Message) -> Message:
         wanted = need(request.header, "tables", list)

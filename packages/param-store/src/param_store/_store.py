@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -49,6 +50,13 @@ def connect(
     client = Client(transport, read_only=read_only)
     try:
         client.refresh()
+        if losses := client.losses():
+            warnings.warn(
+                f"{'; '.join(losses)}. Roll back with store.load() or store.restore(), or go on "
+                "from there; --durable prevents such a loss",
+                RuntimeWarning,
+                stacklevel=2,
+            )
     except BaseException:
         client.close()
         raise

@@ -12,7 +12,7 @@ from param_store import _backend, _distributed
 from param_store._client import Client, Push
 from param_store._distributed import Gradient
 from param_store._handles import Table
-from param_store._layers import StoreLayer
+from param_store._layers import StoreLayer, extend_zero_grad
 from param_store._optimizers import real
 from param_store._transport import LocalTransport
 
@@ -38,7 +38,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         self._layers = list(by_table.values())
         self._tables: list[Table] = [layers[0].table for layers in self._layers]
         self._group = process_group
-        self._held: list[Gradient | None] = [None] * len(self._tables)
+        self._collected: list[Gradient | None] = [None] * len(self._tables)
         options = [table.optimizer._options() for table in self._tables]
         groups = [
             {"params": [layer._anchor for layer in layers], "table": layers[0].table.name, **own}
@@ -46,6 +46,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         ]
         shared = {key: value for key, value in options[0].items() if all(key in o for o in options)}
         super().__init__(groups, shared)
+        extend_zero_grad(model)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) == len(self._tables):
@@ -53,26 +54,32 @@ class StoreOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._held = [None] * len(self._tables)
+        self._collected = [None] * len(self._tables)
         for layers in self._layers:
             for layer in layers:
                 layer.zero_grad()
 
     def _collect(self) -> None:
-        """Moves the layers' gradients into one for each table, averaged over the trainers."""
+        """Merges the layers' gradients into one for each table, averaged over the trainers.
+
+        It stays on the table's first layer, where any `zero_grad` finds it.
+        """
         fresh = False
-        for index, layers in enumerate(self._layers):
-            parts = [] if (held := self._held[index]) is None else [held]
-            for layer in layers:
-                fresh |= bool(layer._pending)
-                parts += layer._pending
-                layer.zero_grad()
+        merged: list[Gradient | None] = []
+        for layers, before in zip(self._layers, self._collected, strict=True):
+            parts = [part for layer in layers for part in layer._pending]
+            fresh |= any(part is not before for part in parts)
             if len(parts) > 1:
                 parts = [_backend.coalesce(*map(np.concatenate, zip(*parts, strict=True)))]
-            self._held[index] = parts[0] if parts else None
+            merged.append(parts[0] if parts else None)
         if self._group is not None:
             settings = [table._settings for table in self._tables]
-            self._held = _distributed.average(settings, self._held, fresh, self._group)
+            merged = _distributed.average(settings, merged, fresh, self._group)
+        self.zero_grad()
+        self._collected = merged
+        for layers, gradient in zip(self._layers, merged, strict=True):
+            if gradient is not None:
+                layers[0]._pending.append(gradient)
 
     def clip_grad_norm_(
         self,
@@ -86,7 +93,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         local = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         self._collect()
         stand_ins = []
-        for held in self._held:
+        for held in self._collected:
             if held is not None and len(held[0]):
                 stand_ins.append(torch.from_numpy(held[1]))
                 stand_ins[-1].grad = torch.from_numpy(held[1])  # scaled in place below
@@ -99,7 +106,8 @@ class StoreOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._collect()
-        gradients, self._held = self._held, [None] * len(self._tables)
+        gradients = self._collected
+        self.zero_grad()
         if self._group is None:
             self._push(gradients)
             return loss

@@ -14,6 +14,11 @@ def id_array(ids: Any, name: str = "ids") -> Array:
     if isinstance(ids, torch.Tensor):
         if ids.is_floating_point() or ids.is_complex():
             raise TypeError(f"{name} must be integers, got {ids.dtype}")
+        if ids.is_nested or ids.layout != torch.strided:
+            raise TypeError(
+                f"{name} must be a dense tensor, got a nested or sparse one; "
+                "a bag takes ragged ids as values and offsets"
+            )
         ids = ids.cpu().numpy()
     array = np.asarray(ids)
     if array.dtype.kind not in "iu" and array.size:

@@ -17,7 +17,7 @@ from param_store._settings import Settings
 
 def save(client: Client, path: Path) -> None:
     # The client's own changes wait, so that none of them lands between two shards' dumps.
-    with client.changing, contextlib.ExitStack() as stack:
+    with client.changing, client.uninterrupted(), contextlib.ExitStack() as stack:
         dumps = (stack.enter_context(contextlib.closing(client.dump(s))) for s in client.shards)
         _checkpoint.write(path, dumps)
 

@@ -1,5 +1,9 @@
 """How requests reach shards. This module has the contract and the in-process transport."""
 
+import contextlib
+import os
+import threading
+import weakref
 from collections.abc import Generator
 from typing import Protocol
 
@@ -30,7 +34,13 @@ class LocalTransport:
     num_shards = 1
 
     def __init__(self) -> None:
-        self._service = Service(Engine())
+        self._empty()
+
+    def _empty(self) -> None:
+        engine = Engine()
+        self._service = Service(engine)
+        with _engines_lock:
+            _engines.add(engine)
 
     def call(
         self, requests: dict[int, Message], *, reply_bytes: int = 0, slow: bool = False
@@ -44,4 +54,25 @@ class LocalTransport:
         """A forked child gets a copy of the store, which works."""
 
     def close(self) -> None:
-        self._service = Service(Engine())
+        self._empty()
+
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_engines_lock = threading.RLock()
+_paused = contextlib.ExitStack()
+
+
+def _pause() -> None:
+    """A fork waits for the calls in progress, so that the child's copy is whole and unlocked."""
+    _engines_lock.acquire()
+    for engine in list(_engines):
+        if not engine.held_here:  # else this thread's call goes on in both processes
+            _paused.enter_context(engine.locked())
+
+
+def _resume() -> None:
+    _paused.close()
+    _engines_lock.release()
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
