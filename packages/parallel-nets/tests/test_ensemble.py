@@ -319,7 +319,8 @@ def test_an_ensemble_of_ensembles():
     inner = [zoo.mlp(build(lambda: nn.BatchNorm1d(8), 2)[0]).double() for _ in range(3)]
     outer = Ensemble(inner)
     assert_matches(outer, inner, randn(4, 5))
-    assert_matches(outer, members(outer), randn(4, 5))
+    assert_matches(outer.eval(), [model.eval() for model in inner], randn(4, 5))
+    assert_matches(outer.train(), members(outer), randn(4, 5))
 
 
 def test_a_registered_rule_batches_a_layer():

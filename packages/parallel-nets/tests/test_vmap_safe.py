@@ -8,6 +8,7 @@ from oracle import gradients, randn
 from parallel_nets import _vmap_safe
 
 FUNCTIONS = _vmap_safe.TRUSTED | _vmap_safe.TRUSTED_IN_PLACE | _vmap_safe.TRUSTED_WITHOUT_AUTOCAST
+FUNCTIONS |= _vmap_safe.TRUSTED_WITHOUT_SCALARS
 NOT_REPEATABLE = ("empty", "rand", "normal", "uniform")
 NAMES = sorted(
     name

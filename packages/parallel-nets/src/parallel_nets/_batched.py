@@ -96,7 +96,8 @@ class Attempt:
 
     def _parameter(self, stacked: Tensor) -> Tensor:
         self._mode.parameters.append(self._members.of(stacked))
-        return _compat.hide_axis(self._mode.parameters[-1], 0, self._mode.level)
+        hidden = _compat.hide_axis(self._mode.parameters[-1], 0, self._mode.level)
+        return _compat.as_parameter(hidden)
 
     def _buffer(self, stacked: Tensor) -> Tensor:
         self._mode.lasting.append(self._members.of(stacked))

@@ -50,7 +50,11 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
     if isinstance(value, weakref.ref):
         return [value()]
-    return [vars(value)] if getattr(value, "__dict__", None) is not None else None
+    if getattr(value, "__dict__", None) is None:
+        return None
+    if isinstance(value, _compat.WrappedHook):  # a copy has fewer attributes than the original
+        return [value.__getstate__()]
+    return [vars(value)]
 
 
 def links(value: Any, targets: dict[int, str]) -> Iterator[bool]:

@@ -29,6 +29,7 @@ autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
 
 tree_map: Callable[..., Any] = torch.utils._pytree.tree_map
+WrappedHook = nn.modules.module._WrappedHook
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # Exceptions that say nothing about whether a layer can be batched.
@@ -58,6 +59,12 @@ def refresh_rnn(module: nn.Module) -> None:
     state["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in weights]
 
 
+def as_parameter(tensor: Tensor) -> Tensor:
+    """Makes `tensor` pass `isinstance(tensor, nn.Parameter)`."""
+    vars(tensor)["_is_param"] = True
+    return tensor
+
+
 def version(tensor: Tensor) -> int:
     """A count of in-place changes. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -66,6 +73,11 @@ def version(tensor: Tensor) -> int:
 def is_traced(tensor: Tensor) -> bool:
     """Whether `tensor` stands in for values that are not there yet."""
     return tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` has memory of its own, unlike a traced one or one inside `torch.func`."""
+    return not (_functorch.is_functorch_wrapped_tensor(tensor) or is_traced(tensor))
 
 
 def without_dispatch(function: Any) -> Callable[..., Any]:

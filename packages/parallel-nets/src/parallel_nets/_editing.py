@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from parallel_nets import _compat
 from parallel_nets._compare import places, require_alike
+from parallel_nets._selection import allow_marks
 from parallel_nets._stacked import Unset, check_member, own_attributes, stacked_tensors, walk
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ def set_member(ensemble: "Ensemble", index: int, module: nn.Module, optimizer: A
     _write_member(ensemble, index, module)
     for parameter in stacked_tensors(ensemble._engine.layers(ensemble), "_parameters"):
         if parameter.grad is not None:
+            allow_marks(parameter)
             parameter.grad[index] = -0.0  # as if no backward had reached the new member
     if optimizer is not None:
         optimizer._reset_member(index)

@@ -12,8 +12,8 @@ from parallel_nets._engine import Engine, Plan
 from parallel_nets._loop import Stack, run_loop
 from parallel_nets._nests import PerMember, map_leaves, map_tensors
 from parallel_nets._routing import route_rows
-from parallel_nets._selection import Selection, as_index, as_indices
-from parallel_nets._stacked import StackedLayer, stack_into
+from parallel_nets._selection import Selection, as_index, as_indices, mark_zeroed
+from parallel_nets._stacked import StackedLayer, stack_into, stacked_tensors
 from parallel_nets._twins import Members, plain_copy
 
 if TYPE_CHECKING:
@@ -101,6 +101,10 @@ class Ensemble(StackedLayer):
         """Keeps the members `indices`, in that order. Repeating an index clones its member."""
         _editing.select(self, as_indices(indices, self._size), optimizer)
         return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        mark_zeroed(stacked_tensors(self._engine.layers(self), "_parameters"))
 
     def extra_repr(self) -> str:
         kind = f"{self._size} x {self._blueprint.kind.__name__}"

@@ -187,7 +187,8 @@ def _rnn_cell(step: _recurrent.Step, batch: Batch, input: Tensor, hx: Any, *weig
     return state[0] if isinstance(hx, Tensor) else state
 
 
-_DROPOUTS = {F.dropout: None, F.alpha_dropout: None, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
+# dropout2d has no unbatched form: it reads three axes as [B, C, L].
+_DROPOUTS = {F.dropout: None, F.alpha_dropout: None, F.dropout1d: 3, F.dropout2d: 0, F.dropout3d: 5}
 _STEPS = {
     "lstm": _recurrent.lstm_step,
     "gru": _recurrent.gru_step,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from parallel_nets import _compat
 from parallel_nets._nests import leaves, map_leaves
-from parallel_nets._selection import unstack
+from parallel_nets._selection import allow_marks, unstack
 from parallel_nets._stacked import StackedLayer, Unset, outdate_plans
 from parallel_nets._twins import Members, Twins
 
@@ -41,17 +41,17 @@ def run_loop(
     slices: dict[int, Any] = {}
     renormalises = any(getattr(part, "max_norm", None) for part in layer.modules())
 
-    def split(tensor: Tensor) -> Any:
+    def split(tensor: Tensor, writable: bool = False) -> Any:
         if id(tensor) not in slices:
             source = members.of(tensor)
-            # What unbind returns cannot be changed in place, but its backward is much cheaper.
-            slices[id(tensor)] = source if renormalises else unstack(source)
+            # Renormalising needs indexed slices, but the backward of `unstack` is much cheaper.
+            slices[id(tensor)] = source if renormalises else unstack(source, writable=writable)
         return slices[id(tensor)]
 
     def run(position: int, index: int) -> tuple[Twins, Any]:
         twins = Twins(
             layer,
-            lambda parameter: split(parameter)[position],
+            lambda parameter: _compat.as_parameter(split(allow_marks(parameter), True)[position]),
             lambda buffer: members.of(buffer)[position].clone(),
             lambda name, values, is_label: members.of(values[index]),
         )
@@ -84,7 +84,8 @@ def run_loop(
         for parameter in () if renormalises else layer.parameters():
             source = members.of(parameter)
             for position, piece in enumerate(slices.get(id(parameter), ())):
-                if not _compat.shares_memory(piece, source):  # after `weight.data = ...`
+                # After `weight.data = ...`. Inside `torch.func`, memory cannot be compared.
+                if not _compat.shares_memory(piece, source) and _compat.is_plain(piece):
                     source.data[position] = piece.data
     _keep_state([twins for twins, _ in runs], members, size)
     return output

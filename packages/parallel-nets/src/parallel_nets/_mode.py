@@ -21,6 +21,7 @@ from parallel_nets._vmap_safe import (
     TRUSTED,
     TRUSTED_IN_PLACE,
     TRUSTED_WITHOUT_AUTOCAST,
+    TRUSTED_WITHOUT_SCALARS,
     VIEW_OR_COPY,
 )
 
@@ -115,6 +116,8 @@ class BatchMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in TRUSTED or (func in TRUSTED_WITHOUT_AUTOCAST and not _compat.autocasting()):
             return func(*args, **kwargs)
+        if func in TRUSTED_WITHOUT_SCALARS and not _has_odd_scalar((*args, *kwargs.values())):
+            return func(*args, **kwargs)
         if func in _VIEWS:
             return self._view(func, args, kwargs)
         if func in VIEW_OR_COPY:
@@ -199,6 +202,15 @@ class _Slices:
 
     def __init__(self, items: Any) -> None:
         self.items = items
+
+
+def _has_odd_scalar(arguments: tuple[Any, ...]) -> bool:
+    """Whether a 0-d tensor is an index, or takes part in type promotion."""
+    tensors = [x for x in arguments if isinstance(x, Tensor) and x.dtype != torch.bool]
+    return any(
+        not x.ndim and (not x.is_floating_point() or any(y.dtype != x.dtype for y in tensors))
+        for x in tensors
+    )
 
 
 def _name(func: Any) -> str:

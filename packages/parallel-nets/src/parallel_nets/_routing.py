@@ -74,11 +74,15 @@ def _checked_index(index: Any, n: int) -> Tensor:
 
 
 def _couples_rows(ensemble: "Ensemble") -> bool:
-    """Whether a batch norm takes statistics over the batch, which must then be the whole one."""
+    """Whether a layer takes statistics over the batch, which must then be the whole one."""
     for module in ensemble.modules():
         blueprint = vars(module).get("_blueprint")
         kind = type(module) if blueprint is None else blueprint.kind
         if issubclass(kind, _compat.BatchNorm) and (module.training or module.running_mean is None):
+            return True
+        if module.training and getattr(module, "track_running_stats", False):
+            return True
+        if getattr(module, "scale_grad_by_freq", False):
             return True
     return False
 

@@ -2,7 +2,8 @@
 
 A member that was not picked gets a gradient of negative zero. That adds to any other gradient
 without changing it, and it stays negative zero under scaling and averaging, so the optimizers can
-tell from the gradient alone which members no backward reached.
+tell from the gradient alone which members no backward reached. Arithmetic can give negative zeros
+too, so they count as marks only in a parameter that has been through `allow_marks`.
 """
 
 import operator
@@ -38,6 +39,27 @@ def as_indices(values: Any, n: int) -> list[int]:
     return [as_index(item, n, "each of indices") for item in items]
 
 
+def allow_marks(parameter: Tensor) -> Tensor:
+    """Records that from now on a backward may reach only some of `parameter`'s members."""
+    vars(parameter)["_has_member_marks"] = True
+    return parameter
+
+
+def unreached(parameter: Tensor, grad: Tensor) -> list[bool]:
+    """For each member, whether `grad` holds nothing but the mark."""
+    if "_has_member_marks" not in vars(parameter):
+        return [False] * len(grad)
+    rows = grad.reshape(len(grad), -1)
+    return (rows.signbit() & (rows == 0)).all(1).tolist()
+
+
+def mark_zeroed(parameters: Sequence[Tensor]) -> None:
+    """Gives gradients that have been zeroed the mark, which a positive zero would swallow."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.fill_(-0.0)
+
+
 class _Pick(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -67,25 +89,38 @@ class _Unstack(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(stacked: Tensor) -> tuple[Tensor, ...]:
-        return stacked.unbind()
+    def forward(stacked: Tensor, writable: bool) -> tuple[Tensor, ...]:
+        return tuple(piece.data for piece in stacked.unbind()) if writable else stacked.unbind()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Any) -> None:
         ctx.set_materialize_grads(False)
+        # Writable slices count their own changes, so autograd would miss one to the whole.
+        stacked, writable = inputs
+        ctx.watched = (stacked, _compat.version(stacked)) if writable else None
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         like = next((grad for grad in grads if grad is not None), None)
         if like is None:
-            return None
-        return torch.stack([torch.full_like(like, -0.0) if g is None else g for g in grads])
+            return None, None
+        if ctx.watched is not None and _compat.version(ctx.watched[0]) != ctx.watched[1]:
+            raise RuntimeError(
+                f"a parameter of shape {list(ctx.watched[0].shape)} has been modified by an "
+                "inplace operation between forward and backward"
+            )
+        return torch.stack([torch.full_like(like, -0.0) if g is None else g for g in grads]), None
 
 
-def unstack(stacked: Tensor) -> tuple[Tensor, ...]:
-    """`unbind`, where a member that does not use its slice counts as not reached."""
-    learns = stacked.requires_grad and torch.is_grad_enabled()
-    return _Unstack.apply(stacked) if learns else stacked.unbind()
+def unstack(stacked: Tensor, *, writable: bool = False) -> tuple[Tensor, ...]:
+    """`unbind`, where a member that does not use its slice counts as not reached.
+
+    A member may change a `writable` slice under `no_grad` without spoiling the others' graphs.
+    """
+    if not (stacked.requires_grad and torch.is_grad_enabled()):
+        return stacked.unbind()
+    slices: tuple[Tensor, ...] = _Unstack.apply(stacked, writable and _compat.is_plain(stacked))
+    return slices
 
 
 class Selection:
@@ -98,7 +133,7 @@ class Selection:
         self._index = index = torch.tensor(indices, device="cpu")
         picked: dict[int, Tensor] = {}
         if torch.is_grad_enabled():
-            learning = [p for p in parameters if p.requires_grad]
+            learning = [allow_marks(p) for p in parameters if p.requires_grad]
             if learning:
                 outputs = _Pick.apply(index, *map(source.of, learning))
                 picked.update(zip(map(id, learning), outputs, strict=True))
@@ -112,6 +147,10 @@ class Selection:
         written = [p for p in self._parameters if unsure or _compat.version(self.members.of(p))]
         for stacked in (*self._buffers, *written):
             target, values = self._source.of(stacked), self.members.of(stacked).detach()
+            index = self._index.to(target.device)
+            transformed = not (_compat.is_plain(values) or _compat.is_traced(values))
+            if transformed and torch.equal(target[index], values):  # `torch.func` forbids writing
+                continue
             # As with BatchNorm's own update, graphs that saved the tensor must stay usable.
             target = target if _compat.is_traced(target) else target.data
-            target.index_copy_(0, self._index.to(target.device), values)
+            target.index_copy_(0, index, values)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,22 @@ class StackedLayer(nn.Module):
             f"a stacked {self._blueprint.kind.__name__} cannot be called alone; "
             "call the ensemble, or take a plain copy with member(i)"
         )
+
+    def train(self, mode: bool = True) -> Self:
+        if self._blueprint.kind.train is nn.Module.train:
+            return super().train(mode)
+        return self._switch("train", mode)
+
+    def eval(self) -> Self:
+        if self._blueprint.kind.eval is nn.Module.eval:
+            return self.train(False)
+        return self._switch("eval")
+
+    def _switch(self, method: str, *args: bool) -> Self:
+        from parallel_nets._switching import switch  # it imports this module
+
+        switch(self, method, *args)
+        return self
 
     def _start_afresh(self) -> None:
         """Drops what belongs to the object that this one is a copy of."""
@@ -150,6 +166,7 @@ def stack_into(root: StackedLayer, members: Sequence[nn.Module]) -> None:
         check_member(member, f"member {i}")
         if i:
             require_alike(members[0], member, "member 0", f"member {i}")
+            _require_same_mode(members[0], member, i)
     memo: dict[int, Any] = {}
     built: list[tuple[StackedLayer, Sequence[nn.Module]]] = []
     _stack_tree(root, members, memo, built)
@@ -160,6 +177,16 @@ def stack_into(root: StackedLayer, members: Sequence[nn.Module]) -> None:
         if layer is not root:  # so that a hook added to the stacked layer reaches every member
             for name in (*_compat.CALL_HOOKS, *_compat.HOOK_OPTIONS):
                 layer.__dict__[name] = blueprint.settings[name]
+
+
+def _require_same_mode(first: nn.Module, member: nn.Module, i: int) -> None:
+    for (path, a), b in zip(first.named_modules(), member.modules(), strict=True):
+        if a.training != b.training:
+            raise ValueError(
+                f"members must be in the same mode, but {path or 'the model'} has "
+                f"training={a.training} in member 0 and training={b.training} in member {i}; "
+                "call train() or eval() on each first"
+            )
 
 
 def _stack_tree(

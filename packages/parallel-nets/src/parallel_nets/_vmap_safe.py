@@ -50,6 +50,7 @@ __itruediv__ __setitem__
 """
 # vmap splits these into parts before autocast sees them, and then the result has the wrong dtype.
 _WITHOUT_AUTOCAST = "addmm baddbmm interpolate prelu"
+_WITHOUT_SCALARS = "addcdiv addcmul clamp clip index_select where"
 
 
 def _functions(names: list[str]) -> frozenset[Any]:
@@ -57,11 +58,13 @@ def _functions(names: list[str]) -> frozenset[Any]:
     return frozenset(filter(callable, found))
 
 
+# vmap treats a member's 0-d argument to these as a vector, which changes the dtype or the shape.
+TRUSTED_WITHOUT_SCALARS = _functions(_WITHOUT_SCALARS.split())
 TRUSTED = (
     _functions((_ELEMENTWISE + _SHAPE + _REDUCTION + _POOLING + _OTHER).split())
     | _functions([f"__{name}__" for name in _OPERATORS.split()])
     | {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
-)
+) - TRUSTED_WITHOUT_SCALARS
 # Whether these return a view or a copy depends on strides, and ours differ from a lone member's.
 VIEW_OR_COPY = _functions(["contiguous", "flatten", "reshape", "reshape_as"])
 TRUSTED_IN_PLACE = _functions(_IN_PLACE.split())

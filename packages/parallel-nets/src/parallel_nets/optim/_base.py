@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from parallel_nets._ensemble import Ensemble
+from parallel_nets._selection import mark_zeroed, unreached
 from parallel_nets._stacked import stacked_tensors
 
 PerMemberFloat: TypeAlias = float | Sequence[float] | Tensor
@@ -78,9 +79,7 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        for parameter in self.param_groups[0]["params"]:
-            if parameter.grad is not None:
-                parameter.grad.fill_(-0.0)  # the mark of a member that no backward has reached
+        mark_zeroed(self.param_groups[0]["params"])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps each member that a backward has reached, unless its gradient is not finite."""
@@ -111,8 +110,8 @@ class MemberOptimizer(torch.optim.Optimizer):
         for parameter, grad, norms in zip(parameters, grads, parts.tolist(), strict=True):
             active = finite
             if 0.0 in norms:
-                reached = _reached(grad, [i for i, norm in enumerate(norms) if norm == 0.0])
-                active = [ok and reached.get(i, True) for i, ok in enumerate(finite)]
+                marks = unreached(parameter, grad)
+                active = [ok and not mark for ok, mark in zip(finite, marks, strict=True)]
             if not any(active):
                 continue
             state = self.state[parameter]
@@ -182,9 +181,3 @@ def _member_norms(grad: Tensor) -> Tensor:
     dtype = torch.promote_types(grad.dtype, torch.float32)
     norms: Tensor = torch.linalg.vector_norm(grad.reshape(len(grad), -1), dim=1, dtype=dtype)
     return norms
-
-
-def _reached(grad: Tensor, members: list[int]) -> dict[int, bool]:
-    """Of `members`, whose gradients are zero, those that a backward gave the zeros: see `_Pick`."""
-    marks = grad.reshape(len(grad), -1).signbit().all(1).tolist()
-    return {i: not marks[i] for i in members}
