@@ -68,7 +68,6 @@ class Backward {
     for (int w = 0; w < kWeights && team.chunks.empty(); ++w) {
       if (shared.dw[w]) zero(shared.dw[w], me.of_team(dw_floats_[w]));
     }
-    me.wait_for_all();
 
     for (auto chunk = team.chunks.rbegin(); chunk != team.chunks.rend(); ++chunk) {
       zero(mine.chunk_sums.data, {0, mine.sums.size});
@@ -109,9 +108,9 @@ class Backward {
 
   void lay_out(const Plan& plan, Scratch& scratch) {
     const Team& longest = plan.teams.front();
-    w_ih_.reserve(scratch, io_.dx && longest.chunks.size() > 1);
-    w_hh_.reserve(scratch, longest.steps.size() > 1);
-    w_hr_.reserve(scratch, longest.steps.size() > 1);
+    w_ih_.reserve(scratch, plan, io_.dx && longest.chunks.size() > 1);
+    w_hh_.reserve(scratch, plan, longest.steps.size() > 1);
+    w_hr_.reserve(scratch, plan, longest.steps.size() > 1);
     vectors_ = VectorSet(scratch, layer_);
     const bool projects = layer_.w_hr.data;
     const Index gate_width = 4 * padded(layer_.units);
@@ -171,7 +170,7 @@ class Backward {
   Range multiply(const Member& me, const Factor& w, const Rows& a, Index first_row, Index rows,
                  const Rows& c, Index width, bool descending) const {
     const Range blocks = me.of_team(blocks_of(width));
-    kernels_.multiply(w, {a[first_row], a.stride, rows, blocks, c.data, c.stride, padded(width),
+    kernels_.multiply(w.seen_by(me), {a[first_row], a.stride, rows, blocks, c.data, c.stride, padded(width),
                           false, descending, threads_[me.thread].panel});
     return columns_of(blocks, width);
   }

@@ -47,8 +47,7 @@ class Forward {
     const CellShare cells(layer_, me);
     const Range h_blocks = me.of_team(blocks_of(layer_.outputs));
 
-    bool packed = false;
-    for (const Factor* w : {&w_ih_, &w_hr_, &w_hh_}) packed |= w->pack(kernels_, me);
+    for (const Factor* w : {&w_ih_, &w_hr_, &w_hh_}) w->pack(kernels_, me);
     zero_padding(layer_, io_.y, layer_.outputs, me.of_all(layer_.steps));
     zero_padding(layer_, io_.cells, layer_.units, me.of_all(layer_.steps));
     for (Index j = 0; j < team.rows(); ++j) {
@@ -58,7 +57,6 @@ class Forward {
       load_state(shared.c[j], io_.c0, team.sequences[j], layer_.units, cells.blocks);
     }
     zero(threads_[me.thread].spare, {0, spare_floats()});
-    if (packed) me.wait_for_all();
 
     for (const Chunk& chunk : team.chunks) {
       for (Index s = chunk.steps.begin; s < chunk.steps.end; ++s) {
@@ -89,9 +87,9 @@ class Forward {
 
   void lay_out(const Plan& plan, Scratch& scratch) {
     const Team& longest = plan.teams.front();
-    w_ih_.reserve(scratch, longest.chunks.size() > 1);
-    w_hh_.reserve(scratch, longest.steps.size() > 1);
-    w_hr_.reserve(scratch, longest.steps.size() > 1);
+    w_ih_.reserve(scratch, plan, longest.chunks.size() > 1);
+    w_hh_.reserve(scratch, plan, longest.steps.size() > 1);
+    w_hr_.reserve(scratch, plan, longest.steps.size() > 1);
     vectors_ = VectorSet(scratch, layer_);
     for (std::size_t t = 0; t < teams_.size(); ++t) {
       const Index rows = plan.teams[t].rows(), chunk_rows = plan.teams[t].most_chunk_rows;
@@ -131,7 +129,7 @@ class Forward {
   void multiply_gates(const Member& me, const Factor& w, const Rows& a, Index rows, const Rows& c,
                       Index first_row, bool accumulate, bool descending) const {
     const Range units = me.of_team(cell_.blocks);
-    kernels_.multiply(w, {a.data,
+    kernels_.multiply(w.seen_by(me), {a.data,
                           a.stride,
                           rows,
                           {4 * units.begin, 4 * units.end},
@@ -183,7 +181,7 @@ class Forward {
     const Range columns = columns_of(blocks, layer_.outputs);
     const Rows& fresh = layer_.w_hr.data ? shared.projected : shared.m;
     if (layer_.w_hr.data) {
-      kernels_.multiply(w_hr_, {shared.m.data, shared.m.stride, step.rows, blocks, fresh.data,
+      kernels_.multiply(w_hr_.seen_by(me), {shared.m.data, shared.m.stride, step.rows, blocks, fresh.data,
                                 fresh.stride, padded(layer_.outputs), false, false, mine.panel});
     }
     for (Index j = 0; j < step.rows; ++j) {

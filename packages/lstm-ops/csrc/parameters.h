@@ -30,24 +30,31 @@ class Factor {
     wanted_ = m.data && !m.packed;
   }
 
-  void reserve(Scratch& scratch, bool reused) {
+  // Each team gets a copy: packing it again is cheaper than reading it from another core's cache.
+  void reserve(Scratch& scratch, const Plan& plan, bool reused) {
     wanted_ &= reused;
     if (!wanted_) return;
     operand_.block_stride = (operand_.depth | 1) * kBlock;
-    operand_.packed = packed_ = scratch.take(blocks_ * operand_.block_stride);
+    team_stride_ = blocks_ * operand_.block_stride;
+    operand_.packed = packed_ = scratch.take(plan.teams.size() * team_stride_);
   }
 
-  // Packs one thread's share, and returns whether there was anything to pack.
-  bool pack(const Kernels& kernels, const Member& member) const {
-    if (wanted_) kernels.pack(operand_, member.of_all(blocks_), packed_, operand_.block_stride);
-    return wanted_;
+  // Packs one thread's share. The team must meet before anyone multiplies.
+  void pack(const Kernels& kernels, const Member& me) const {
+    if (!wanted_) return;
+    float* copy = packed_ + me.team_number * team_stride_;
+    kernels.pack(operand_, me.of_team(blocks_), copy, operand_.block_stride);
   }
 
-  operator const Operand&() const { return operand_; }
+  Operand seen_by(const Member& me) const {
+    Operand own = operand_;
+    if (wanted_) own.packed += me.team_number * team_stride_;
+    return own;
+  }
 
  private:
   Operand operand_;
-  Index blocks_;
+  Index blocks_, team_stride_ = 0;
   bool wanted_;
   float* packed_ = nullptr;
 };

@@ -119,7 +119,7 @@ def test_packed_weights_give_the_same_results(backend, seed):
     packed = p._replace(
         w_ih=pack(p.w_ih, 4), w_hh=pack(p.w_hh, 4), w_hr=None if p.w_hr is None else pack(p.w_hr, 1)
     )
-    torch.testing.assert_close(run_layer(packed, options), run_layer(p, options))
+    torch.testing.assert_close(run_layer(packed, options)[:3], run_layer(p, options)[:3])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lstm_ops import _compat, _native, _ops, _twin
+from lstm_ops import _compat, _ops, _twin
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
 
 _MASKS = _ops.OPERANDS - DIFFERENTIABLE
 _COTANGENTS = 4
 
 
-def _forward(*args: Any) -> _native.Outputs:
+def _forward(*args: Any) -> _ops.Outputs:
     run = _ops.run_forward if _compat.are_plain(args[: _ops.OPERANDS]) else _ops.forward
     return run(*args)
 
@@ -34,11 +34,11 @@ class Layer(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*args: Any) -> _native.Outputs:
+    def forward(*args: Any) -> _ops.Outputs:
         return _forward(*args)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: _native.Outputs) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: _ops.Outputs) -> None:
         p, ctx.options, _ = _ops.split(inputs)
         ctx.save_for_backward(*p, output[-1])
         ctx.mark_non_differentiable(output[-1])

@@ -48,7 +48,7 @@ def export_layer(
     if p.lengths is not None:  # ONNX Runtime zeroes the state of a row with no steps
         ran = (p.lengths > 0)[:, None]
         h, c = torch.where(ran, h, h0), torch.where(ran, c, c0)
-    return y.squeeze(1), h.reshape(p.h0.shape), c.reshape(p.c0.shape), y.new_zeros(steps, batch, 0)
+    return y.squeeze(1), h.reshape(p.h0.shape), c.reshape(p.c0.shape), None
 
 
 def _refuse_what_onnx_lacks(

@@ -15,6 +15,9 @@ from lstm_ops import _compat, _native
 from lstm_ops._backend import NATIVE, backend
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
 
+# `_native.Outputs`, with [T, B, 0] for what was not asked for.
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
 OPERANDS = len(Operands._fields)
 _PROBLEM = OPERANDS + len(Options._fields)
 _PROBLEM_SCHEMA = (
@@ -40,9 +43,11 @@ def _instruction_set() -> str:
     return NATIVE[0] if name == "reference" else name
 
 
-def run_forward(*args: Any) -> _native.Outputs:
+def run_forward(*args: Any) -> Outputs:
     p, options, (save,) = split(args)
-    return _native.forward(_instruction_set(), p, options, save)
+    y, h, c, *optional = _native.forward(_instruction_set(), p, options, save)
+    cells, records = (y.new_empty(*y.shape[:2], 0) if t is None else t for t in optional)
+    return y, h, c, cells, records
 
 
 def run_backward(*args: Any) -> tuple[Tensor, ...]:
@@ -53,7 +58,7 @@ def run_backward(*args: Any) -> tuple[Tensor, ...]:
     return tuple(_native.backward(name, p, options, records, cotangents, needs))
 
 
-def _forward_operator(*args: Any) -> _native.Outputs:
+def _forward_operator(*args: Any) -> Outputs:
     if _compat.in_forward_mode():  # torch would drop the tangents without a word
         raise RuntimeError(
             "an exported lstm-ops layer has no forward-mode derivative; use the original module"
@@ -65,9 +70,16 @@ def _forward_operator(*args: Any) -> _native.Outputs:
     return outputs
 
 
-def _fake_forward(*args: Any) -> _native.Outputs:
+def _fake_forward(*args: Any) -> Outputs:
     p, options, (save,) = split(args)
-    return _native.empty_outputs(p, options.return_cells, save)
+    new, outer = p.x.new_empty, p.x.shape[:2]
+    return (
+        new(*outer, p.h0.shape[-1]),
+        new(p.h0.shape),
+        new(p.c0.shape),
+        new(*outer, p.c0.shape[-1] if options.return_cells else 0),
+        new(*outer, _native.record_width(p) if save else 0),
+    )
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:

@@ -56,5 +56,6 @@ class Options(NamedTuple):
     return_cells: bool = False
 
 
-# y [T, B, R], the final h and c, and every step's c: [T, B, H] with `return_cells`, else unused.
-Results: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
+# y [T, B, R], the final h and c, and every step's c, [T, B, H], which means nothing without
+# `return_cells`.
+Results: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor | None]

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lstm_ops import _checks, _fork
 from lstm_ops._core import result_dtype, run_layer
 from lstm_ops._packed import Packing
-from lstm_ops._problem import Operands, Options, Weights
+from lstm_ops._problem import Operands, Options, Results, Weights
 
 # Each setting with its default, which `repr` leaves out.
 SETTINGS = {
@@ -92,7 +92,7 @@ class LayerStack(nn.Module):
         h0, c0 = self._initial_state(hx, x, batched, weights[0].w_ih)
         y, h, c, cells = self._layers(x, h0, c0, weights, lengths, reset, return_cells, packing)
 
-        def as_input(steps: Tensor) -> Tensor | PackedSequence:
+        def as_input(steps: Tensor) -> Any:
             steps = steps if steps.dtype is dtype else steps.to(dtype)
             if packing:
                 return packing.pack(steps)
@@ -103,7 +103,7 @@ class LayerStack(nn.Module):
         if h.dtype is not dtype:
             h, c = h.to(dtype), c.to(dtype)
         state = (h, c) if batched else (h.squeeze(1), c.squeeze(1))
-        return (as_input(y), state, as_input(cells)) if return_cells else (as_input(y), state)
+        return (as_input(y), state) if cells is None else (as_input(y), state, as_input(cells))
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernel reads the weights where they are. `nn.LSTM`'s callers use it."""
@@ -117,7 +117,10 @@ class LayerStack(nn.Module):
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
 
     def _weights(self, index: int) -> Weights:
-        return Weights._make([name and getattr(self, name) for name in self._names[index]])
+        own = self._parameters  # `getattr` takes ten times as long to get there
+        return Weights._make(
+            [name and (own[name] if name in own else getattr(self, name)) for name in self._names[index]]
+        )
 
     def _time_major(self, tensor: Tensor, batched: bool) -> Tensor:
         if not batched:
@@ -148,7 +151,7 @@ class LayerStack(nn.Module):
         reset: Tensor | None,
         return_cells: bool,
         packing: Packing | None,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> Results:
         directions = (False, True) if self.bidirectional else (False,)
         h0s, c0s = ((h0,), (c0,)) if len(weights) == 1 else (h0.split(1), c0.split(1))
         hs: list[Tensor] = []
@@ -169,9 +172,10 @@ class LayerStack(nn.Module):
                 ys.append(y)
                 hs.append(h)
                 cs.append(c)
-                cells.append(all_c)
+                if with_cells and all_c is not None:
+                    cells.append(all_c)
             x = _join(ys, 2)
-        return x, _join(hs, 0), _join(cs, 0), _join(cells, 2)
+        return x, _join(hs, 0), _join(cs, 0), _join(cells, 2) if cells else None
 
     def _masks(self, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """Recurrent dropout's mask and zoneout's two, drawn in that order."""

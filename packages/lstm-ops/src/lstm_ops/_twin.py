@@ -55,7 +55,7 @@ def run(
         stacked = torch.stack(states[::-1] if options.reverse else states)
         return stacked if running is None else torch.where(running, stacked, 0)
 
-    all_cells = over_time(cells, units) if options.return_cells else x.new_zeros(steps, batch, 0)
+    all_cells = over_time(cells, units) if options.return_cells else None
     return over_time(ys, outputs), h.reshape(p.h0.shape), c.reshape(p.c0.shape), all_cells
 
 
