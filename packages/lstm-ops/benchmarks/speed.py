@@ -23,8 +23,9 @@ import lstm_ops
 BATCHES = (1, 8, 13, 32, 67, 128)
 UNITS = (128, 250, 512, 650, 1024, 1350)
 STACKS = {"small": 128, "medium": 512, "large": 1024}  # TensorFlow's: 4 layers, B=64, T=50
-ROUNDS = 5
-BURST_S = 0.04
+ROUNDS = 3  # at least, and more until a shape has had RACE_S
+RACE_S = 1.5
+BURST_S = 0.02
 SETTLE_S = 0.06  # idle pool threads spin for a while, on the cores that the next contender needs
 
 
@@ -55,7 +56,9 @@ def race(contest: Contest, rounds: int, settle: bool = False) -> tuple[float, fl
     times: list[list[float]] = [[] for _ in calls]
     for call in calls:
         call()
-    for _ in range(rounds):
+    end = time.perf_counter() + RACE_S
+    while rounds > 0 or time.perf_counter() < end:
+        rounds -= 1
         for call, seen in zip(calls, times, strict=True):
             time.sleep(SETTLE_S if settle else 0)
             deadline = time.perf_counter() + BURST_S

@@ -9,9 +9,11 @@ namespace lstm {
 namespace {
 
 constexpr Index kPrivateWeightFloats = 96 << 10;  // a whole copy fits each core's L2 cache
-constexpr Index kTeamRows = 4;                    // fewer leave the register tile mostly empty
-constexpr Index kThreadWork = 48 << 10;           // multiply-adds that repay waking a thread
-constexpr Index kBarrierWork = 24 << 10;          // and that repay a barrier in every step
+// Up to this size, this many rows a thread hide the reading of a whole copy from the next cache.
+constexpr Index kStreamedWeightFloats = 256 << 10, kStreamedRows = 16;
+constexpr Index kTeamRows = 4;            // fewer leave the register tile mostly empty
+constexpr Index kThreadWork = 48 << 10;   // multiply-adds that repay waking a thread
+constexpr Index kBarrierWork = 24 << 10;  // and that repay a barrier in every step
 
 void schedule(const Layer& layer, Index chunk_rows, Team& team) {
   const Index steps = team.sequences.empty() ? 0 : length_of(layer, team.sequences.front());
@@ -43,7 +45,9 @@ Plan::Plan(const Layer& layer, int most_threads, Index chunk_rows) {
   const Index threads =
       std::clamp<Index>(row_work * layer.batch * layer.steps / kThreadWork, 1, most_threads);
   const Index most_teams = std::clamp<Index>(layer.batch / kTeamRows, 1, threads);
-  const bool small = 4 * layer.units * layer.outputs <= kPrivateWeightFloats;
+  const Index weights = 4 * layer.units * layer.outputs;
+  const bool small = weights <= kPrivateWeightFloats ||
+                     (weights <= kStreamedWeightFloats && layer.batch >= kStreamedRows * threads);
   const Index most_members = std::min(blocks_of(layer.units), threads);
   const Index count = small ? most_teams : std::min(most_teams, threads / most_members);
   team_size = static_cast<int>(std::clamp<Index>(row_work * layer.batch / count / kBarrierWork, 1,

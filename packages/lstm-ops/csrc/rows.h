@@ -17,16 +17,26 @@ inline Range columns_of(Range blocks, Index width) {
   return {std::min(blocks.begin * kBlock, width), std::min(blocks.end * kBlock, width)};
 }
 
-struct Rows {
-  float* data = nullptr;
+// A working matrix, or just the columns of it that one thread owns.
+class Rows {
+ public:
+  Rows() = default;
+  Rows(Scratch& scratch, Index rows, Index width)
+      : Rows(scratch, rows, Range{0, blocks_of(width)}) {}
+  // An odd number of cache lines apart, so that successive rows fall into different cache sets.
+  Rows(Scratch& scratch, Index rows, Range blocks)
+      : stride(((blocks.end - blocks.begin) | 1) * kBlock), skipped_(blocks.begin * kBlock) {
+    data_ = scratch.take(rows * stride);
+  }
+
+  // Where column 0 of the row would be.
+  float* operator[](Index row) const { return data_ + (row * stride - skipped_); }
+
   Index stride = 0;
 
-  Rows() = default;
-  // An odd number of cache lines apart, so that successive rows fall into different cache sets.
-  Rows(Scratch& scratch, Index rows, Index width) : stride((blocks_of(width) | 1) * kBlock) {
-    data = scratch.take(rows * stride);
-  }
-  float* operator[](Index row) const { return data + row * stride; }
+ private:
+  float* data_ = nullptr;
+  Index skipped_ = 0;
 };
 
 inline void copy(float* to, const float* from, Range columns) {

@@ -26,6 +26,15 @@ thread_local Mapping kept;
 
 }  // namespace
 
+void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] Index floats) {
+#ifdef MADV_HUGEPAGE
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + kHugePageBytes - 1) & ~(kHugePageBytes - 1);
+  const std::uintptr_t end = (start + floats * sizeof(float)) & ~(kHugePageBytes - 1);
+  if (data && first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 float* Scratch::reserve(Index floats) {
   // One huge page more than is needed, so that the part in use can start on one.
   const std::size_t bytes = (floats * sizeof(float) / kHugePageBytes + 2) * kHugePageBytes;
@@ -33,9 +42,8 @@ float* Scratch::reserve(Index floats) {
     kept.release();
     void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(start, bytes, MADV_HUGEPAGE);  // contiguous pages also fill a cache evenly
-#endif
+    // Contiguous pages also fill a cache evenly.
+    prefer_huge_pages(static_cast<float*>(start), bytes / sizeof(float));
     kept.start = start, kept.bytes = bytes;
   }
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(kept.start);

@@ -6,6 +6,9 @@
 
 namespace lstm {
 
+// Asks for huge pages behind a large result, whose fresh memory then faults 512 times less often.
+void prefer_huge_pages(float* data, Index floats);
+
 class Scratch {
  public:
   // Calls lay_out(*this) twice: to add up what it takes, and then with memory behind it.

@@ -176,7 +176,9 @@ def _state(name: str, state: Tensor, batch: int) -> tuple[Tensor, int]:
     """The state, contiguous, and its width."""
     *outer, width = state.shape
     if outer not in ([1, batch], [batch]) or state.dtype is not _FLOAT or not state.is_cpu:
-        raise _mismatch(name, state, (batch, width) if len(outer) == 1 else (1, batch, width), _FLOAT)
+        raise _mismatch(
+            name, state, (batch, width) if len(outer) == 1 else (1, batch, width), _FLOAT
+        )
     return state.contiguous(), width
 
 

@@ -119,7 +119,10 @@ class LayerStack(nn.Module):
     def _weights(self, index: int) -> Weights:
         own = self._parameters  # `getattr` takes ten times as long to get there
         return Weights._make(
-            [name and (own[name] if name in own else getattr(self, name)) for name in self._names[index]]
+            [
+                name and (own[name] if name in own else getattr(self, name))
+                for name in self._names[index]
+            ]
         )
 
     def _time_major(self, tensor: Tensor, batched: bool) -> Tensor:
