@@ -46,6 +46,21 @@ void sum_rows(const T* rows, const int64_t* targets, size_t count, size_t group,
   }
 }
 
+// The transpose of sum_rows: out[i / group] += rows[sources[i]] in order of i.
+template <class T>
+void gather_rows(const T* rows, const int64_t* sources, size_t count, size_t group, size_t dim,
+                 T* out) {
+  for (size_t start = 0; start < count; start += group, out += dim) {
+    T* __restrict sum = out;
+    const T* __restrict first = rows + sources[start] * dim;
+    for (size_t j = 0; j < dim; ++j) sum[j] = first[j];
+    for (size_t i = start + 1; i < start + group; ++i) {
+      const T* __restrict row = rows + sources[i] * dim;
+      for (size_t j = 0; j < dim; ++j) sum[j] += row[j];
+    }
+  }
+}
+
 template <class T>
 bool all_finite(const T* values, size_t count) {
   int bad = 0;

@@ -24,6 +24,11 @@ void require(bool holds) {
   if (!holds) throw std::invalid_argument("param_store._native got arguments of the wrong size");
 }
 
+void require_below(const Ids& places, size_t limit) {
+  require(std::all_of(places.data(), places.data() + places.size(),
+                      [=](int64_t place) { return static_cast<size_t>(place) < limit; }));
+}
+
 const char* bytes_of(const In& array) { return static_cast<const char*>(array.data()); }
 char* bytes_of(const Out& array) { return static_cast<char*>(array.data()); }
 
@@ -40,12 +45,21 @@ void bind_real(nb::class_<Kernels>& kernels) {
       [](Kernels& self, const Matrix& rows, const Ids& targets, size_t group,
          const OutMatrix& out) {
         require(rows.shape(0) * group == targets.size() && rows.shape(1) == out.shape(1));
-        for (size_t i = 0; i < targets.size(); ++i) {
-          require(static_cast<size_t>(targets.data()[i]) < out.shape(0));
-        }
+        require_below(targets, out.shape(0));
         run_on(self.isa, [&] {
           sum_rows(rows.data(), targets.data(), targets.size(), group, out.shape(1), out.data(),
                    out.shape(0));
+        });
+      },
+      Unlocked());
+  kernels.def(
+      "gather_rows",
+      [](Kernels& self, const Matrix& rows, const Ids& sources, size_t group,
+         const OutMatrix& out) {
+        require(out.shape(0) * group == sources.size() && rows.shape(1) == out.shape(1));
+        require_below(sources, rows.shape(0));
+        run_on(self.isa, [&] {
+          gather_rows(rows.data(), sources.data(), sources.size(), group, out.shape(1), out.data());
         });
       },
       Unlocked());

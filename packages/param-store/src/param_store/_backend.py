@@ -68,6 +68,11 @@ def sum_rows(rows: Array, targets: Array, count: int, group: int = 1) -> Array:
     return out
 
 
+def gather_rows(rows: Array, sources: Array, group: int, out: Array) -> None:
+    """Fills row i of `out` with the sum of the rows that the i-th `group` of `sources` names."""
+    _chosen()[1].gather_rows(rows, sources, group, out)
+
+
 def coalesce(ids: Array, grads: Array) -> tuple[Array, Array]:
     """Sums the gradients of repeated ids."""
     distinct, inverse = unique(ids)

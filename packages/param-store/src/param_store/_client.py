@@ -30,6 +30,7 @@ class Push(NamedTuple):
     ids: Array
     grads: Array
     options: dict[str, Any]
+    distinct: bool = False  # whether the ids are known to be
 
 
 def merge_descriptions(shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -190,8 +191,11 @@ class Client:
         owners = settings.shards_of(ids, count)
         return {shard: np.flatnonzero(owners == shard) for shard in self.shards}
 
-    def pull(self, pulls: Sequence[Pull]) -> list[Array]:
-        """The rows of several tables, in one call to each shard that holds any."""
+    def pull(self, pulls: Sequence[Pull], *, writable: bool = True) -> list[Array]:
+        """The rows of several tables, in one call to each shard that holds any.
+
+        Without `writable`, a result may be a read-only view of a reply.
+        """
         requests: dict[int, Message] = {}
         sources: list[list[tuple[int, int, Array | slice]]] = []
         size = sum(check_size(pull.settings, len(pull.ids)) for pull in pulls)
@@ -208,7 +212,7 @@ class Client:
         results = []
         for (settings, ids, _), parts in zip(pulls, sources, strict=True):
             blocks = [(places, replies[shard].arrays[index]) for shard, index, places in parts]
-            results.append(_assemble(settings, len(ids), blocks))
+            results.append(_assemble(settings, len(ids), blocks, writable))
         return results
 
     def prefetch(self, pulls: Sequence[Pull]) -> "concurrent.futures.Future[list[Array]]":
@@ -219,9 +223,10 @@ class Client:
     def push(self, pushes: Sequence[Push]) -> None:
         """One step of several tables, checked whole and then sent in one call to each shard."""
         requests: dict[int, Message] = {}
-        for settings, ids, grads, options in pushes:
+        for settings, ids, grads, options, distinct in pushes:
             check_size(settings, len(ids))
-            ids, grads = _backend.coalesce(ids, grads)
+            if not distinct:
+                ids, grads = _backend.coalesce(ids, grads)
             check_rows(settings, ids, grads, "gradients")
             checked = settings.optimizer._with(options)._options()
             action = {"do": "push", "options": {key: checked[key] for key in options}}
@@ -287,11 +292,13 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _assemble(settings: Settings, count: int, blocks: list[tuple[Array | slice, Array]]) -> Array:
+def _assemble(
+    settings: Settings, count: int, blocks: list[tuple[Array | slice, Array]], writable: bool
+) -> Array:
     for _, block in blocks:
         if block.shape[1] != settings.dim or block.dtype != settings.storage:
             raise ValueError(f"{settings.label} was replaced by another client; attach to it again")
-    if len(blocks) == 1 and blocks[0][1].flags.writeable:
+    if len(blocks) == 1 and (blocks[0][1].flags.writeable or not writable):
         return blocks[0][1]
     rows = np.empty((count, settings.dim), settings.storage)
     for places, block in blocks:

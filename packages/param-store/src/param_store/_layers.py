@@ -16,7 +16,7 @@ from torch.nn import functional
 from param_store import _backend, _tensors
 from param_store._client import Pull
 from param_store._handles import Table
-from param_store._hashing import Array
+from param_store._hashing import Array, widen
 from param_store._settings import integer
 
 
@@ -44,22 +44,34 @@ class _Pulled(torch.autograd.Function):
         return None, None, None, None
 
 
-class _SumOfRows(torch.autograd.Function):
-    """rows[places].sum(1) on the CPU, for places [n, group]. torch's own backward is slower."""
+class _Summed(torch.autograd.Function):
+    """`_Pulled` and a sum over each `group` of places in one node, on the CPU.
+
+    It uses none of torch's threads, which would go on spinning on the cores that a shard needs.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
-        ctx.count, ctx.places = len(rows), places
-        if places.shape[1] == 1:
-            return rows.index_select(0, places.view(-1))
-        return functional.embedding_bag(places, rows.detach(), mode="sum")
+    def forward(
+        ctx: Any, anchor: Tensor, layer: "StoreLayer", lookup: Lookup, rows: Array, group: int
+    ) -> Tensor:
+        ctx.layer, ctx.lookup, ctx.group = layer, lookup, group
+        rows = widen(rows) if rows.dtype == np.uint16 else rows
+        if lookup.padded:
+            rows = np.pad(rows, ((0, 1), (0, 0)))
+        places = lookup.places.numpy().reshape(-1)
+        dtype = torch.float64 if rows.itemsize == 8 else torch.float32
+        output = torch.empty(len(places) // group, rows.shape[1], dtype=dtype, device="cpu")
+        _backend.gather_rows(rows, places, group, output.numpy())
+        return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        targets, group = ctx.places.view(-1).numpy(), ctx.places.shape[1]
-        sums = _backend.sum_rows(_tensors.to_array(grad), targets, ctx.count, group)
-        return torch.from_numpy(sums), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        (_, ids, _), places, padded = ctx.lookup
+        targets = places.numpy().reshape(-1)
+        sums = _backend.sum_rows(_tensors.to_array(grad), targets, len(ids) + padded, ctx.group)
+        ctx.layer._pending.append((ids, sums[: len(ids)]))
+        return None, None, None, None, None
 
 
 class StoreLayer(nn.Module):
@@ -101,6 +113,12 @@ class StoreLayer(nn.Module):
             places = np.where(places == place, len(distinct), places - (places > place))
         pull = Pull(self.table._settings, distinct, self.training)
         return Lookup(pull, torch.from_numpy(places).view(array.shape).to(ids.device), padded)
+
+    def _sums(self, lookup: Lookup, pulled: Array | None, group: int) -> Tensor:
+        if pulled is None:
+            (pulled,) = self.table._client.pull([lookup.pull], writable=False)
+        sums: Tensor = _Summed.apply(self._anchor, self, lookup, pulled, group)
+        return sums
 
     def _rows(self, lookup: Lookup, pulled: Array | None) -> Tensor:
         if pulled is None:
@@ -159,11 +177,11 @@ class Embedding(StoreLayer):
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
         if args:
             raise TypeError(f"an Embedding takes only ids, got {len(args)} more arguments")
-        rows, places = self._rows(lookup, pulled), lookup.places
-        if rows.is_cpu:
-            output: Tensor = _SumOfRows.apply(rows, places.view(-1, 1))
-            return output.view(*places.shape, rows.shape[1]).to(self._like.dtype)
-        return functional.embedding(places, rows).to(self._like.dtype)
+        places = lookup.places
+        if not places.is_cpu:
+            return functional.embedding(places, self._rows(lookup, pulled)).to(self._like.dtype)
+        output = self._sums(lookup, pulled, 1).to(self._like.dtype)
+        return output if places.ndim == 1 else output.view(*places.shape, output.shape[1])
 
 
 class EmbeddingBag(StoreLayer):
@@ -191,13 +209,13 @@ class EmbeddingBag(StoreLayer):
         offsets, weights = (*args, None, None)[:2]
         places = lookup.places
         self._check(places, offsets, weights)
-        rows = self._rows(lookup, pulled)
         plain = offsets is None and weights is None and not lookup.padded
-        if plain and rows.is_cpu and self.mode != "max":
-            output: Tensor = _SumOfRows.apply(rows, places)
+        if plain and places.is_cpu and self.mode != "max":
+            output = self._sums(lookup, pulled, places.shape[1])
             return (output / places.shape[1] if self.mode == "mean" else output).to(
                 self._like.dtype
             )
+        rows = self._rows(lookup, pulled)
         return functional.embedding_bag(
             places,
             rows,

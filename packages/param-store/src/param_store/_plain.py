@@ -131,5 +131,12 @@ class PlainKernels:
         with np.errstate(all="ignore"):
             np.add.at(out, targets, np.repeat(rows, group, axis=0))
 
+    def gather_rows(self, rows: Array, sources: Array, group: int, out: Array) -> None:
+        """out[i // group] += rows[sources[i]], in order of i."""
+        out[:] = rows[sources[::group]]
+        with np.errstate(all="ignore"):
+            for k in range(1, group):
+                out += rows[sources[k::group]]
+
     def all_finite(self, values: Array) -> bool:
         return bool(np.isfinite(values).all())

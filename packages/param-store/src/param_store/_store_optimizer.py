@@ -130,7 +130,7 @@ class StoreOptimizer(torch.optim.Optimizer):
             if gradient is not None and (own or self._group is None or self._group.rank() == 0):
                 usual = table.optimizer._options()
                 options = {k: group[k] for k in usual if k in group and group[k] != usual[k]}
-                push = Push(table._settings, *gradient, options)
+                push = Push(table._settings, *gradient, options, distinct=True)
                 pushes.setdefault(table._client, []).append(push)
         for client, own_pushes in pushes.items():
             client.push(own_pushes)
