@@ -87,12 +87,9 @@ def test_the_model_equals_one_made_of_torch_parts(corpus):
     mean = sum(F.linear(hidden, w, b).softmax(1) for w, b in zip(weight, bias, strict=True)) / 4
     expected = F.nll_loss(mean.log(), targets.flatten())
     expected.backward()
-    torch.optim.Adagrad(bag.parameters(), lr=0.1).step()
+    torch.optim.Adagrad(bag.parameters(), lr=0.1, initial_accumulator_value=3e-4).step()
 
     torch.testing.assert_close(loss, expected)
     grads = [p.grad for p in (*lstm.parameters(), weight, bias)]
     torch.testing.assert_close([p.grad for p in model.parameters()], grads, rtol=1e-4, atol=1e-7)
-    # Adagrad's first step divides a gradient by its own size, which magnifies rounding near zero.
-    clear = bag.weight.grad.abs() > 1e-8
-    assert clear.float().mean() > 0.99
-    torch.testing.assert_close(rows[clear], bag.weight[clear], rtol=0, atol=1e-4)
+    torch.testing.assert_close(rows, bag.weight, rtol=0, atol=1e-7)

@@ -17,6 +17,8 @@ _UNITS = 128
 _HEADS = 4
 _DROPOUT = 0.1
 _ROW_LEARNING_RATE = 0.1
+# From zero, Adagrad takes a full step at the first sight of an n-gram, and memorises the rare ones.
+_DAMPING = 3e-4
 _TEMPERATURE = 0.8
 
 State = tuple[Tensor, Tensor]
@@ -25,7 +27,9 @@ State = tuple[Tensor, Tensor]
 class Model(nn.Module):
     def __init__(self, store: param_store.Store, classes: int, seed: int) -> None:
         super().__init__()
-        optimizer = param_store.optim.Adagrad(lr=_ROW_LEARNING_RATE)
+        optimizer = param_store.optim.Adagrad(
+            _ROW_LEARNING_RATE, initial_accumulator_value=_DAMPING
+        )
         self.table = store.table("ngrams", dim=_ROW_WIDTH, optimizer=optimizer, seed=seed)
         self.embedding = param_store.EmbeddingBag(self.table, mode="sum")
         self.dropout = nn.Dropout(_DROPOUT)
