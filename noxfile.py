@@ -22,7 +22,9 @@ def install(session: nox.Session, members: list[str], groups: list[str]) -> None
 
 def test(session: nox.Session, member: str, installed: list[str]) -> None:
     install(session, installed, [f"{member}/pyproject.toml:test"])
-    session.run("pytest", "-q", f"{member}/tests", *session.posargs)
+    # Tests start many processes, and without cached bytecode each would compile torch again.
+    env = {"PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", "-q", f"{member}/tests", *session.posargs, env=env)
 
 
 @nox.session
