@@ -1,30 +1,55 @@
-"""`uv run nox` runs every check; `uv run nox -s NAME` runs one, and passes on what follows `--`."""
+"""`uv run nox` runs the everyday checks; `uv run nox -l` lists the rest.
+
+`uv run nox -s NAME` runs one session, and passes what follows `--` to pytest.
+"""
 
 from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "uv"
-nox.options.reuse_venv = "yes"
-
 PACKAGES = ["spec-core", "parallel-nets", "lstm-ops", "param-store", "fastloader"]
 MEMBERS = [*(f"packages/{name}" for name in PACKAGES), "integration"]
+RAY_MEMBERS = ["packages/param-store", "integration"]
+MEMBERS_WITH_RAY = [f"./{member}[ray]" if member in RAY_MEMBERS else member for member in MEMBERS]
+PYTHONS = ["3.11", "3.12", "3.13"]
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["lint", "types", *PACKAGES, "integration"]
+
+each_package = nox.parametrize("name", PACKAGES, ids=PACKAGES)
 
 
-def install(session: nox.Session, members: list[str], groups: list[str]) -> None:
+def install(session: nox.Session, members: list[str], groups: list[str], *more: str) -> None:
     """Leaves exactly these members, their dependencies and these dependency groups."""
     session.install(
         "--exact",
         *(f"--editable={member}" for member in members),
         *(f"--group={group}" for group in groups),
+        *more,
     )
 
 
-def test(session: nox.Session, member: str, installed: list[str]) -> None:
-    install(session, installed, [f"{member}/pyproject.toml:test"])
+def test_group(member: str) -> str:
+    return f"{member}/pyproject.toml:test"
+
+
+def pytest(session: nox.Session, *args: str, under: str | None = None, **env: str | None) -> None:
+    command = [*([under] if under else []), "pytest", "-q", *args, *session.posargs]
     # Tests start many processes, and without cached bytecode each would compile torch again.
-    env = {"PYTHONDONTWRITEBYTECODE": None}
-    session.run("pytest", "-q", f"{member}/tests", *session.posargs, env=env)
+    session.run(*command, env={"PYTHONDONTWRITEBYTECODE": None, **env}, external=bool(under))
+
+
+def test_package(session: nox.Session, name: str, *install_options: str) -> None:
+    member = f"packages/{name}"
+    install(session, sorted({"packages/spec-core", member}), [test_group(member)], *install_options)
+    pytest(session, f"{member}/tests")
+
+
+def test_integration(session: nox.Session, *install_options: str) -> None:
+    install(session, MEMBERS, [test_group("integration")], *install_options)
+    pytest(session, "integration/tests")
 
 
 @nox.session
@@ -40,14 +65,14 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
-    install(session, MEMBERS, ["types", "packages/param-store/pyproject.toml:types"])
+    groups = ["types", "packages/param-store/pyproject.toml:types"]
+    install(session, MEMBERS_WITH_RAY, groups, "triton; sys_platform == 'linux'")
     session.run("mypy", *(f"{member}/src" for member in MEMBERS))
 
 
 def add_package_session(name: str) -> None:
     def run(session: nox.Session) -> None:
-        member = f"packages/{name}"
-        test(session, member, sorted({"packages/spec-core", member}))
+        test_package(session, name)
 
     run.__doc__ = f"The tests of {name}, with no sibling installed but spec-core."
     nox.session(name=name)(run)
@@ -60,4 +85,45 @@ for package in PACKAGES:
 @nox.session
 def integration(session: nox.Session) -> None:
     """The language model on all four packages, and the examples in the docs."""
-    test(session, "integration", MEMBERS)
+    test_integration(session)
+
+
+@nox.session
+def triton(session: nox.Session) -> None:
+    """lstm-ops' GPU kernels without a GPU: run by Triton's interpreter, then compiled."""
+    member = "packages/lstm-ops"
+    install(session, ["packages/spec-core", member], [test_group(member)], "triton")
+    pytest(session, f"{member}/tests", "--backend=triton", TRITON_INTERPRET="1")
+    pytest(session, f"{member}/tests/triton_compile.py", TRITON_INTERPRET=None)
+
+
+@nox.session
+def ray(session: nox.Session) -> None:
+    """Shards and trainers on a local Ray cluster, in a network that has only loopback."""
+    install(session, MEMBERS_WITH_RAY, [test_group(member) for member in RAY_MEMBERS])
+    for member in RAY_MEMBERS:  # one call each, since their test modules may share names
+        pytest(session, "-m", "ray", f"{member}/tests", under="scripts/loopback-only")
+
+
+@nox.session(python=PYTHONS)
+@each_package
+def python(session: nox.Session, name: str) -> None:
+    """A package's tests on one Python."""
+    test_package(session, name)
+
+
+@nox.session(python=PYTHONS[0], reuse_venv=False)  # what is installed would not be downgraded
+@nox.parametrize("name", [*PACKAGES, "integration"], ids=[*PACKAGES, "integration"])
+def lowest(session: nox.Session, name: str) -> None:
+    """The tests at the lowest declared version of every direct dependency."""
+    if name == "integration":
+        test_integration(session, "--resolution=lowest-direct")
+    else:
+        test_package(session, name, "--resolution=lowest-direct")
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Each package of the last commit, installed alone in every documented way."""
+    install(session, [], ["scripts/install_tests/pyproject.toml:test"])
+    pytest(session, "scripts/install_tests")
