@@ -125,5 +125,5 @@ def lowest(session: nox.Session, name: str) -> None:
 @nox.session
 def wheels(session: nox.Session) -> None:
     """Each package of the last commit, installed alone in every documented way."""
-    install(session, [], ["scripts/install_tests/pyproject.toml:test"])
-    pytest(session, "scripts/install_tests")
+    install(session, [], [], "pytest", "pytest-timeout", "uv")
+    pytest(session, "scripts/tests")

@@ -1,6 +1,14 @@
 cmake_minimum_required(VERSION 3.18...3.31)
 project(param_store LANGUAGES NONE)
 
+# The build backend sets CXX to the compiler that built Python, which may not be the one here.
+if("$ENV{CXX}" MATCHES "^([^/ ]+)( |$)")
+  find_program(NAMED_COMPILER "${CMAKE_MATCH_1}")
+  if(NOT NAMED_COMPILER)
+    unset(ENV{CXX})
+  endif()
+endif()
+
 # Without a compiler or Python's headers the package installs anyway and runs on its plain twin.
 include(CheckLanguage)
 check_language(CXX)

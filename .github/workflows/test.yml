@@ -1,0 +1,46 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    name: ${{ matrix.sessions }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        sessions:
+          - lint types integration
+          - python-3.11
+          - python-3.12
+          - python-3.13
+          - lowest
+          - wheels
+          - triton
+          - ray
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: | # the last is the default
+            3.13
+            3.12
+            3.11
+      - uses: astral-sh/setup-uv@v7
+        with:
+          enable-cache: false # torch takes gigabytes
+      - name: Let scripts/loopback-only make a network namespace
+        if: matrix.sessions == 'ray'
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      # Not `uv run`, which would first install every package and a second torch.
+      - run: uvx nox -s ${{ matrix.sessions }}
