@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from param_store._elasticdl.parameters import Parameters, get_slot_table_name
     from param_store._handles import Dense, Table
     from param_store._layers import Embedding, EmbeddingBag
+    from param_store._ray.cluster import RayCluster
     from param_store._store import Store, connect
     from param_store._store_optimizer import StoreOptimizer
 
@@ -31,6 +32,7 @@ __all__ = [
     "LocalCluster",
     "Model",
     "Parameters",
+    "RayCluster",
     "Store",
     "StoreOptimizer",
     "Table",
@@ -51,6 +53,7 @@ _LAZY = {
     "EmbeddingCollection": "_collection",
     "Model": "_elasticdl.messages",
     "Parameters": "_elasticdl.parameters",
+    "RayCluster": "_ray.cluster",
     "Store": "_store",
     "StoreOptimizer": "_store_optimizer",
     "Table": "_handles",

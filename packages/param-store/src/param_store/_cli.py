@@ -10,7 +10,7 @@ from param_store._errors import DataLossError, message_of
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    flags = _parser().parse_args(arguments)
+    flags = make_parser().parse_args(arguments)
     try:
         if flags.command == "serve":
             from param_store._serve import serve
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="param-store", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     _add_serve(commands.add_parser("serve", help="run one shard", allow_abbrev=False))

@@ -9,13 +9,15 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from param_store import _wire
 from param_store._message import Message
 from param_store._wire import grpc
 
 PathLike: TypeAlias = str | os.PathLike[str]
+# Where a shard listens now, or None if that is not known yet. It raises if the shard is gone.
+Locate: TypeAlias = Callable[[int], str | None]
 _T = TypeVar("_T")
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}")
@@ -60,6 +62,16 @@ def credentials(
     return grpc.ssl_channel_credentials(roots, secret, chain)
 
 
+class _Link(NamedTuple):
+    """The channel to one shard. A replaced one closes by itself, after its last call."""
+
+    address: str
+    channel: grpc.Channel
+    unary: Any
+    parted: Any
+    dump: Any
+
+
 class GrpcTransport:
     def __init__(
         self,
@@ -67,6 +79,7 @@ class GrpcTransport:
         token: str | None,
         timeout_s: float,
         tls: grpc.ChannelCredentials | None = None,
+        locate: Locate | None = None,
     ) -> None:
         global _used_grpc
         _refuse_if_forked()
@@ -75,9 +88,15 @@ class GrpcTransport:
                 raise ValueError(f"addresses must look like 'host:2222', got {address!r}")
         token = _wire.check_token(token)
         self.num_shards = len(addresses)
-        self._addresses, self._timeout_s = list(addresses), timeout_s
+        self._timeout_s, self._tls, self._locate = timeout_s, tls, locate
         self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         self._closed = threading.Event()
+        self._relinking = threading.Lock()
+        _used_grpc = True
+        self._links = [self._link(address) for address in addresses]
+        _transports.add(self)
+
+    def _link(self, address: str) -> _Link:
         options = {
             "grpc.max_receive_message_length": -1,
             "grpc.enable_http_proxy": 0,
@@ -87,21 +106,22 @@ class GrpcTransport:
             "grpc.max_reconnect_backoff_ms": 500,
             # Pings tell a dead shard from a slow one in the calls that have no deadline.
             "grpc.keepalive_time_ms": 10_000,
-            "grpc.keepalive_timeout_ms": int(1000 * min(max(timeout_s, 10), 3600)),
+            "grpc.keepalive_timeout_ms": int(1000 * min(max(self._timeout_s, 10), 3600)),
             "grpc.http2.max_pings_without_data": 0,
         }
-        _used_grpc = True
-        self._channels = [
+        channel = (
             grpc.insecure_channel(f"dns:///{address}", list(options.items()))
-            if tls is None
-            else grpc.secure_channel(f"dns:///{address}", tls, list(options.items()))
-            for address in addresses
-        ]
+            if self._tls is None
+            else grpc.secure_channel(f"dns:///{address}", self._tls, list(options.items()))
+        )
         path = f"/{_wire.SERVICE}/"
-        self._unary: list[Any] = [c.unary_unary(path + "Call") for c in self._channels]
-        self._parted: list[Any] = [c.stream_stream(path + "CallInParts") for c in self._channels]
-        self._dump: list[Any] = [c.unary_stream(path + "Dump") for c in self._channels]
-        _transports.add(self)
+        return _Link(
+            address,
+            channel,
+            channel.unary_unary(path + "Call"),
+            channel.stream_stream(path + "CallInParts"),
+            channel.unary_stream(path + "Dump"),
+        )
 
     def call(
         self, requests: dict[int, Message], *, reply_bytes: int = 0, slow: bool = False
@@ -135,19 +155,20 @@ class GrpcTransport:
         size = max(reply_bytes, sum(array.nbytes for array in request.arrays))
         timeout = None if slow else self._timeout_s + size / _SLOWEST_BYTES_PER_S
         options = {"timeout": timeout, "metadata": self._metadata}
+        link = self._links[shard]
         if size > _wire.MAX_UNARY_BYTES:
-            parts = self._parted[shard](_wire.to_parts(request), **options)
+            parts = link.parted(_wire.to_parts(request), **options)
             return lambda: list(_wire.from_parts(parts)).pop()
         if direct:
-            return lambda: Message.decode(self._unary[shard](request.encode(), **options))
-        future = self._unary[shard].future(request.encode(), **options)
+            return lambda: Message.decode(link.unary(request.encode(), **options))
+        future = link.unary.future(request.encode(), **options)
         return lambda: Message.decode(future.result())
 
     def _persist(
         self, shard: int, first: Callable[[], _T], again: Callable[[], _T], since: float | None
     ) -> _T:
         """Repeats a call until the shard answers, or has been silent for the whole timeout."""
-        attempt, pause_s = first, 0.01
+        attempt, pause_s, extended = first, 0.01, False
         while True:
             try:
                 return attempt()
@@ -156,22 +177,39 @@ class GrpcTransport:
                 if error.code() == _wire.BUSY:
                     since = None
                 else:
-                    since = now if since is None else since
-                    if error.code() not in _RETRIED or now - since >= self._timeout_s:
+                    if error.code() not in _RETRIED:
                         raise self._translate(shard, error) from None
+                    since = now if since is None else since
+                    is_up = self._follow(shard)
+                    if now - since >= self._timeout_s:
+                        # A call to a machine that vanished uses up the whole timeout. A shard
+                        # that is known to be up gets another, but only one.
+                        if extended or not is_up:
+                            raise self._translate(shard, error) from None
+                        since, extended = now, True
                     self._await_connection(shard)
             if self._closed.wait(pause_s):
                 raise ValueError("the store is closed")
             attempt, pause_s = again, min(2 * pause_s, 0.1)
 
+    def _follow(self, shard: int) -> bool:
+        """Links to where the shard listens now. Returns whether that is known."""
+        if self._locate is None or self._closed.is_set():
+            return False
+        address = self._locate(shard)
+        with self._relinking:
+            if address and address != self._links[shard].address and not self._closed.is_set():
+                self._links[shard] = self._link(address)
+        return address is not None
+
     def _await_connection(self, shard: int) -> None:
         """Older gRPC releases work on a reconnection only while some call is waiting for it."""
-        probe: Any = self._channels[shard].unary_unary("/grpc.health.v1.Health/Check")
+        probe: Any = self._links[shard].channel.unary_unary("/grpc.health.v1.Health/Check")
         with contextlib.suppress(grpc.RpcError):
             probe(b"", timeout=min(0.5, self._timeout_s), wait_for_ready=True)
 
     def _translate(self, shard: int, error: grpc.RpcError) -> Exception:
-        where = f"shard {shard} at {self._addresses[shard]}"
+        where = f"shard {shard} at {self._links[shard].address}"
         if error.code() in _RETRIED:
             return ConnectionError(
                 f"{where} is unreachable (timeout {self._timeout_s:g} s): {error.details()}"
@@ -185,7 +223,7 @@ class GrpcTransport:
         calls: list[Any] = []
 
         def begin() -> tuple[Message, Any]:
-            calls[:] = [self._dump[shard](request.encode(), metadata=self._metadata)]
+            calls[:] = [self._links[shard].dump(request.encode(), metadata=self._metadata)]
             messages = _wire.from_parts(calls[0])
             return next(messages), messages
 
@@ -205,5 +243,7 @@ class GrpcTransport:
     def close(self) -> None:
         if not _forked_from_grpc:
             self._closed.set()
-            for channel in self._channels:
-                channel.close()
+            with self._relinking:
+                links = list(self._links)
+            for link in links:
+                link.channel.close()

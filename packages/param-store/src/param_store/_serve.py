@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from param_store import _wire
 from param_store._elasticdl.service import Pserver, parse_optimizer
@@ -23,13 +24,34 @@ _RETRY_SAVE_S = 10.0
 
 
 def serve(flags: argparse.Namespace) -> None:
-    token = _check(flags)
-    tls = server_credentials(flags.tls_cert, flags.tls_key, flags.tls_ca)
-    optimizer = parse_optimizer(flags.opt_type, flags.opt_args)
+    """Runs a shard as this whole process, until a signal comes or the parent has gone."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
 
+    def stopping() -> bool:
+        # A pipe would not show the parent's death, since the workers that it forks hold it open.
+        return bool(signals) or flags.parent_pid not in (None, os.getppid())
+
+    def announce(text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # whoever started us has gone already
+            os.write(sys.stdout.fileno(), text.encode())
+
+    run_shard(flags, _wire.check_token(None), stopping=stopping, on_ready=announce)
+
+
+def run_shard(
+    flags: argparse.Namespace,
+    token: str | None,
+    *,
+    stopping: Callable[[], bool],
+    on_ready: Callable[[str], None],
+    on_listening: Callable[[str], None] = lambda address: None,
+) -> None:
+    """`on_listening` gets the address before the restore, and `on_ready` lines to show after it."""
+    _check(flags, token)
+    tls = server_credentials(flags.tls_cert, flags.tls_key, flags.tls_ca)
+    optimizer = parse_optimizer(flags.opt_type, flags.opt_args)
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(contextlib.closing(Engine(flags.shard, flags.num_shards)))
         service = stack.enter_context(contextlib.closing(Service(engine, _PATIENCE_S, optimizer)))
@@ -45,6 +67,7 @@ def serve(flags: argparse.Namespace) -> None:
         where = {"host": flags.host, "port": flags.port}
         server = Server(service, pserver, metrics, token=token, tls=tls, **where)
         try:
+            on_listening(server.address)
             lines = [f"listening on {server.address}"]
             if flags.metrics_port is not None:
                 port = metrics.serve(flags.host, flags.metrics_port)
@@ -52,18 +75,16 @@ def serve(flags: argparse.Namespace) -> None:
             if flags.directory is not None:
                 engine.open(flags.directory, durable=flags.durable, sync_each=flags.sync_every == 0)
             server.set_serving(True)
-            with contextlib.suppress(BrokenPipeError):  # whoever started us has gone already
-                os.write(sys.stdout.fileno(), "".join(f"{line}\n" for line in lines).encode())
-            _keep_house(engine, metrics, flags, signals)
+            on_ready("".join(f"{line}\n" for line in lines))
+            _keep_house(engine, metrics, flags, stopping)
         finally:
             server.stop(_GRACE_S)
         with engine.locked():
             engine.save()
 
 
-def _check(flags: argparse.Namespace) -> str | None:
-    """Refuses bad flags before anything is opened, and returns the token."""
-    token = _wire.check_token(None)
+def _check(flags: argparse.Namespace, token: str | None) -> None:
+    """Refuses bad flags before anything is opened."""
     if not is_loopback(flags.host) and token is None and not flags.insecure:
         raise ValueError(
             f"--host {flags.host} lets other machines in, so set {_wire.TOKEN_VARIABLE}, "
@@ -83,17 +104,14 @@ def _check(flags: argparse.Namespace) -> str | None:
     flags.sync_every = 1.0 if flags.sync_every is None else flags.sync_every
     real(flags.save_every, "--save-every", low=0.01)
     real(flags.sync_every, "--sync-every")
-    return token
 
 
 def _keep_house(
-    engine: Engine, metrics: Metrics, flags: argparse.Namespace, signals: list[int]
+    engine: Engine, metrics: Metrics, flags: argparse.Namespace, stopping: Callable[[], bool]
 ) -> None:
-    """Returns on a signal, or when the parent has gone."""
     saved = synced = time.monotonic()
     next_try = 0.0
-    # A pipe would not show the parent's death, since the workers that it forks hold it open.
-    while not signals and flags.parent_pid in (None, os.getppid()):
+    while not stopping():
         time.sleep(_TICK_S)
         now = time.monotonic()
         try:

@@ -47,6 +47,11 @@ def connect(
             raise ValueError("addresses must name a shard, or be None for a store in this process")
         tls = _grpc_transport.credentials(tls_ca, tls_cert, tls_key)
         transport = GrpcTransport(addresses, token, timeout, tls)
+    return open_store(transport, read_only)
+
+
+def open_store(transport: Transport, read_only: bool) -> "Store":
+    """The rest of a `connect`, whose caller any warning points to."""
     client = Client(transport, read_only=read_only)
     try:
         client.refresh()
@@ -55,7 +60,7 @@ def connect(
                 f"{'; '.join(losses)}. Roll back with store.load() or store.restore(), or go on "
                 "from there; --durable prevents such a loss",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
     except BaseException:
         client.close()

@@ -1,0 +1,1 @@
+"""Shards as Ray actors. Importing these modules does not import Ray."""
