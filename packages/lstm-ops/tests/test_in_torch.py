@@ -166,6 +166,7 @@ def test_the_default_compiler():
     close(with_gradients(compiled(x, state), inputs), with_gradients(lstm(x, state), inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.* should not be instantiated")  # by torch 2.11's Dynamo
 def test_cells_frozen_layers_and_transforms_compile():
     stack = MultiRNNCell([LSTMBlockCell(4, use_peephole=True, input_size=n) for n in (3, 4)])
     lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
@@ -249,6 +250,7 @@ def test_vmap_and_per_sample_gradients_compile():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.11's export.load
 def test_an_exported_cell_is_saved_and_loaded_and_refuses_tangents():
     cell, x, file = LSTMBlockFusedCell(4, input_size=3), torch.randn(5, 2, 3), io.BytesIO()
     torch.export.save(torch.export.export(cell, (x,)), file)
