@@ -166,7 +166,6 @@ def test_the_default_compiler():
     close(with_gradients(compiled(x, state), inputs), with_gradients(lstm(x, state), inputs))
 
 
-@pytest.mark.filterwarnings("ignore:.* should not be instantiated")  # by torch 2.11's Dynamo
 def test_cells_frozen_layers_and_transforms_compile():
     stack = MultiRNNCell([LSTMBlockCell(4, use_peephole=True, input_size=n) for n in (3, 4)])
     lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
@@ -176,6 +175,12 @@ def test_cells_frozen_layers_and_transforms_compile():
         return dynamic_rnn(stack, x, [5, 2]), frozen(x), grad(lambda x: lstm(x)[0].sum())(x)
 
     close(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
+
+
+def test_a_compiled_second_derivative():
+    lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
+    second = grad(lambda x: grad(lambda x: lstm(x)[0].sum())(x).square().sum())
+    close(torch.compile(second, backend="aot_eager", fullgraph=True)(x), second(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -11,6 +11,9 @@ from support import close, spread_weights
 
 FREE = torch.export.Dim.DYNAMIC
 
+# torch 2.11's exporter uses a name that torch has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:`isinstance.treespec, LeafSpec.` is deprecated")
+
 
 class Model(nn.Module):
     def __init__(self, layer, call):

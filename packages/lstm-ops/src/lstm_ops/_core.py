@@ -23,9 +23,10 @@ def run_layer(
         return _onnx.export_layer(p, options, activation)
 
     fits_kernel = p.x.is_cpu and p.x.dtype is torch.float32 and activation is None
-    # Dynamo cannot map a `Function`, and `torch.func.grad` cannot do without one.
-    compiled_vmap = not plain and torch.compiler.is_compiling() and _compat.in_transform_of("Vmap")
-    if _compat.in_forward_mode() or (compiled_vmap and _compat.in_transform_of("Grad")):
+    # `torch.func.grad` needs a `Function`. Dynamo cannot map one, and under `grad` it gives one's
+    # second derivatives (in torch 2.11, first ones too) as zeros.
+    compiled = not plain and torch.compiler.is_compiling()
+    if _compat.in_forward_mode() or (compiled and _compat.in_transform_of("Grad")):
         fits_kernel = False
     name = backend() if fits_kernel else "reference"
     if name == "reference":
@@ -36,7 +37,7 @@ def run_layer(
 
     results: _native.Outputs
     if torch.is_grad_enabled() and _compat.in_transform():
-        results = (_ops.forward if compiled_vmap else _autograd.Layer.apply)(*p, *options, True)
+        results = (_ops.forward if compiled else _autograd.Layer.apply)(*p, *options, True)
     elif torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in p[:DIFFERENTIABLE]
     ):
