@@ -82,7 +82,7 @@ inline void apply_rule(Rule rule, const Coefficients& c, size_t dim, T* __restri
         const T after = std::sqrt(s[j]);
         z[j] += lr * g - (after - before) * w[j];
         const T solved = (std::copysign(l1, z[j]) - z[j]) / (damping + after);
-        w[j] = (std::fabs(z[j]) > l1) & (damping + after > 0) ? solved : 0;
+        w[j] = ((std::fabs(z[j]) > l1) & (damping + after > 0)) ? solved : 0;
       }
       break;
     }
