@@ -142,8 +142,8 @@ def test_a_long_log_starts_a_save_early(tmp_path, monkeypatch):
         """One round, long before a periodic save is due."""
         signals = []
         monkeypatch.setattr(_serve.time, "sleep", signals.append)
-        flags = argparse.Namespace(parent_pid=None, save_every=1e9, sync_every=1e9)
-        _serve._keep_house(engine, Metrics(engine), flags, signals)
+        flags = argparse.Namespace(save_every=1e9, sync_every=1e9)
+        _serve._keep_house(engine, Metrics(engine), flags, lambda: bool(signals))
         return (tmp_path / "log").stat().st_size
 
     def assign(times):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from param_store import _backend
+from param_store import _backend, _device
 from param_store._hashing import Array
 from param_store._settings import Settings
 
@@ -15,10 +15,11 @@ Gradient: TypeAlias = tuple[Array, Array]  # distinct ids, and a row for each
 
 def gather(values: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
     """Every rank's `values`, which have one shape."""
-    values = values.to("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    values = _device.upload(values, device)
     parts = [torch.empty_like(values) for _ in range(group.size())]
     dist.all_gather(parts, values, group)
-    return [part.cpu().numpy() for part in parts]
+    return [_device.download(part).numpy() for part in parts]
 
 
 def average(

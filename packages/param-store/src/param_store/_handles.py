@@ -4,7 +4,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from param_store import _backend, _tensors
+from param_store import _backend, _device, _tensors
 from param_store._client import Client, Pull, Push
 from param_store._optimizers import RowOptimizer
 from param_store._rows import check_size
@@ -75,9 +75,10 @@ class Table(_Handle):
         check_size(settings, array.size)
         distinct, inverse = _backend.unique(array.reshape(-1))
         (found,) = self._client.pull([Pull(settings, distinct, bool(create))])
-        rows = _tensors.to_tensor(found).to(ids.device if isinstance(ids, torch.Tensor) else "cpu")
+        device = ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu")
+        rows = _device.upload(_tensors.to_tensor(found), device)
         if len(distinct) != array.size:
-            rows = rows.index_select(0, torch.from_numpy(inverse).to(rows.device))
+            rows = rows.index_select(0, _device.upload(torch.from_numpy(inverse), device))
         return rows.view(*array.shape, settings.dim)
 
     def push(self, ids: Any, grads: Any, *, lr: float | None = None) -> None:

@@ -1,7 +1,8 @@
 """Embedding layers whose rows live in a store.
 
 A call pulls each distinct id once. Its backward leaves those ids and their summed gradients on
-the layer, where `StoreOptimizer` finds them.
+the layer, where `StoreOptimizer` finds them. With ids on a device, only the distinct rows go there
+and only their summed gradients come back: the lookup and its backward run on the device.
 """
 
 import weakref
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from param_store import _backend, _tensors
+from param_store import _backend, _device, _tensors
 from param_store._client import Pull
 from param_store._handles import Table
 from param_store._hashing import Array, widen
@@ -32,15 +33,18 @@ class _Pulled(torch.autograd.Function):
     """Joins pulled rows to the graph, through a scalar that stands for the table."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, layer: "StoreLayer", ids: Array, rows: Array) -> Tensor:
-        ctx.layer, ctx.ids = layer, ids
+    def forward(
+        ctx: Any, anchor: Tensor, layer: "StoreLayer", lookup: Lookup, rows: Array
+    ) -> Tensor:
+        ctx.layer, ctx.ids = layer, lookup.pull.ids
+        moved = _device.upload(_tensors.to_tensor(rows), lookup.places.device)
         # Gradients of repeated ids are summed in float32 even where the rows are bfloat16.
-        return _tensors.to_tensor(rows).to(torch.float64 if rows.itemsize == 8 else torch.float32)
+        return moved.to(torch.float64 if rows.itemsize == 8 else torch.float32)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        ctx.layer._pending.append((ctx.ids, _tensors.to_array(grad)))
+        ctx.layer._pending.append((ctx.ids, _tensors.to_array(_device.download(grad))))
         return None, None, None, None
 
 
@@ -112,7 +116,8 @@ class StoreLayer(nn.Module):
             distinct = np.delete(distinct, place)
             places = np.where(places == place, len(distinct), places - (places > place))
         pull = Pull(self.table._settings, distinct, self.training)
-        return Lookup(pull, torch.from_numpy(places).view(array.shape).to(ids.device), padded)
+        shaped = torch.from_numpy(places).view(array.shape)
+        return Lookup(pull, _device.upload(shaped, ids.device), padded)
 
     def _sums(self, lookup: Lookup, pulled: Array | None, group: int) -> Tensor:
         if pulled is None:
@@ -123,8 +128,7 @@ class StoreLayer(nn.Module):
     def _rows(self, lookup: Lookup, pulled: Array | None) -> Tensor:
         if pulled is None:
             (pulled,) = self.table._client.pull([lookup.pull])
-        rows: Tensor = _Pulled.apply(self._anchor, self, lookup.pull.ids, pulled)
-        rows = rows.to(lookup.places.device)
+        rows: Tensor = _Pulled.apply(self._anchor, self, lookup, pulled)
         return functional.pad(rows, (0, 0, 0, 1)) if lookup.padded else rows
 
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
@@ -178,7 +182,7 @@ class Embedding(StoreLayer):
         if args:
             raise TypeError(f"an Embedding takes only ids, got {len(args)} more arguments")
         places = lookup.places
-        if not places.is_cpu:
+        if not _device.is_host(places.device):
             return functional.embedding(places, self._rows(lookup, pulled)).to(self._like.dtype)
         output = self._sums(lookup, pulled, 1).to(self._like.dtype)
         return output if places.ndim == 1 else output.view(*places.shape, output.shape[1])
@@ -210,7 +214,7 @@ class EmbeddingBag(StoreLayer):
         places = lookup.places
         self._check(places, offsets, weights)
         plain = offsets is None and weights is None and not lookup.padded
-        if plain and places.is_cpu and self.mode != "max":
+        if plain and _device.is_host(places.device) and self.mode != "max":
             output = self._sums(lookup, pulled, places.shape[1])
             return (output / places.shape[1] if self.mode == "mean" else output).to(
                 self._like.dtype

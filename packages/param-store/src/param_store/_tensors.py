@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from param_store import _device
 from param_store._hashing import Array
 from spec_core import dtype_info
 
@@ -19,7 +20,7 @@ def id_array(ids: Any, name: str = "ids") -> Array:
                 f"{name} must be a dense tensor, got a nested or sparse one; "
                 "a bag takes ragged ids as values and offsets"
             )
-        ids = ids.cpu().numpy()
+        ids = _device.download(ids).numpy()
     array = np.asarray(ids)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers that fit in int64, got {array.dtype}")
