@@ -53,6 +53,10 @@ def train(store, steps):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    return accuracy(model, clicks)
+
+
+def accuracy(model, clicks):
     ids, clicked = clicks.batch(10_000)
     with torch.no_grad():
         return ((model.eval()(ids) > 0) == clicked).float().mean().item()
