@@ -200,7 +200,7 @@ def test_the_stored_states_of_version_1_load():
 
 def test_the_method_of_a_large_layer_gives_the_same_result(monkeypatch):
     monkeypatch.setitem(_kernels._SEPARATE_CONV_MIN_WORK, "cpu", 0)
-    monkeypatch.setattr(_functions, "_SEPARATE_RNN_MIN_WORK", 0)
+    monkeypatch.setitem(_functions._SEPARATE_RNN_MIN_WORK, "cpu", 0)
     assert_matches(*build(zoo.ResNet, 2), randn(2, 3, 8, 8))
     ensemble, models = build(lambda: nn.LSTM(5, 6), 2)
     assert_matches(ensemble, models, randn(4, 3, 5))

@@ -1,4 +1,7 @@
+import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 
@@ -22,3 +25,11 @@ def test_the_deep_ensemble_fits_and_plots(tmp_path):
     assert rmse < 0.45  # the noise alone gives 0.26, and predicting zero 0.77
     assert nll < 0.6
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gpu_benchmark_runs(tmp_path):
+    script, results = Path(__file__).parents[1] / "benchmarks" / "gpu.py", tmp_path / "gpu.json"
+    options = ["--device", "cpu", "--quick", "--json", results]
+    subprocess.run([sys.executable, script, *options], check=True)
+    rows = json.loads(results.read_text())["rows"]
+    assert [row["work"] for row in rows] == ["forward, B=2", "step, B=2"]

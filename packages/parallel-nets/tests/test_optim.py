@@ -142,6 +142,39 @@ def test_a_nan_skips_its_member_and_leaves_the_others_bit_identical(name, option
             assert b.isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("n", [2, 7, 33])
+def test_skipped_members_leave_the_others_bit_identical_at_any_size(n, dtype):
+    clean = Ensemble(nn.Sequential(nn.Linear(13, 37), nn.Linear(37, 1)) for _ in range(n)).to(dtype)
+    hurt = copy.deepcopy(clean)
+    optimizers = [optim.AdamW(e, lr=0.1) for e in (clean, hurt)]
+    for step in range(20):
+        for a, b in zip(clean.parameters(), hurt.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        if step == 1:
+            b.grad[: n - 1 : 3] = torch.nan
+        for optimizer in optimizers:
+            optimizer.step()
+    spared = [i for i in range(n) if i % 3 or i == n - 1]
+    for a, b in zip(clean.parameters(), hurt.parameters(), strict=True):
+        assert torch.equal(a[spared], b[spared])
+        assert b.isfinite().all()
+    assert optimizers[1].state[b]["step"].tolist() == [19 + (i in spared) for i in range(n)]
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_rate_may_be_a_tensor_that_is_changed_in_place(name, options):
+    ensemble, optimizer, lone = setup(name, options)
+    for group in optimizer.param_groups:
+        group["lr"] = torch.tensor(group["lr"], dtype=torch.float64)
+    for _ in range(2):
+        train(ensemble, optimizer, lone, steps=1)
+        for group, single in zip(optimizer.param_groups, lone, strict=True):
+            group["lr"].mul_(0.5)
+            single.optimizer.param_groups[0]["lr"] *= 0.5
+
+
 @pytest.mark.parametrize(("name", "options"), [CASES[1], CASES[-1]])
 def test_reset_clone_drop_add_and_resume(name, options):
     ensemble, optimizer, lone = setup(name, options, lambda: zoo.mlp(nn.BatchNorm1d(8, 0.1, None)))

@@ -21,12 +21,16 @@ suspend_vmap: Callable[[], Any] = _functorch.pop_dynamic_layer_stack
 resume_vmap: Callable[[Any], int] = _functorch.push_dynamic_layer_stack
 hide_axis: Callable[[Tensor, int, int], Tensor] = _functorch._add_batch_dim
 reveal_axis: Callable[[Tensor, int], tuple[Tensor, int | None]] = _functorch._unwrap_batched
+# The older batching that `is_grads_batched` and vectorised Jacobians use.
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+norm_each: Callable[[list[Tensor]], Any] = torch._foreach_norm
+add_to_each: Callable[..., Any] = torch._foreach_add_
 
 tree_map: Callable[..., Any] = torch.utils._pytree.tree_map
 WrappedHook = nn.modules.module._WrappedHook
@@ -78,6 +82,17 @@ def is_traced(tensor: Tensor) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether `tensor` has memory of its own, unlike a traced one or one inside `torch.func`."""
     return not (_functorch.is_functorch_wrapped_tensor(tensor) or is_traced(tensor))
+
+
+def runs_plainly() -> bool:
+    """Whether no transform, tracer, autocast or forward-mode differentiation is at work."""
+    return not (
+        _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or autocasting()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def without_dispatch(function: Any) -> Callable[..., Any]:

@@ -37,7 +37,7 @@ def join(*chains: Chain | None) -> Chain | None:
             return None
         for step, layer in chain:
             fresh = bool(joined) and joined[-1][0] in (linear, conv)
-            joined.append((_relu_fresh if fresh and step is _relu else step, layer))
+            joined.append((relu_fresh if fresh and step is relu else step, layer))
     return joined
 
 
@@ -59,11 +59,11 @@ def conv(layer: Any, x: Tensor, members: Members) -> Tensor:
     )
 
 
-def _relu(layer: Any, x: Tensor, members: Members) -> Tensor:
+def relu(layer: Any, x: Tensor, members: Members) -> Tensor:
     return x.relu()
 
 
-def _relu_fresh(layer: Any, x: Tensor, members: Members) -> Tensor:
+def relu_fresh(layer: Any, x: Tensor, members: Members) -> Tensor:
     # x is a view that nothing else holds. Writing to a view makes its backward copy, though.
     return x.relu() if x.requires_grad else x.relu_()
 
@@ -72,6 +72,10 @@ def _flatten(layer: Any, x: Tensor, members: Members) -> Tensor:
     settings = layer._blueprint.settings
     start, end = settings["start_dim"], settings["end_dim"]
     return x.flatten(start + (start >= 0), end + (end >= 0))
+
+
+def flatten_rows(layer: Any, x: Tensor, members: Members) -> Tensor:
+    return x.flatten(2)
 
 
 def _dropout(layer: Any, x: Tensor, members: Members) -> Tensor:
@@ -95,9 +99,8 @@ def _elementwise(function: Callable[..., Tensor], *names: str) -> Step:
     return step
 
 
+tanh, sigmoid = _elementwise(torch.tanh), _elementwise(torch.sigmoid)
 _OUT_OF_PLACE: list[Any] = [
-    torch.tanh,
-    torch.sigmoid,
     F.elu,
     F.gelu,
     F.leaky_relu,
@@ -106,11 +109,13 @@ _OUT_OF_PLACE: list[Any] = [
     F.softplus,
 ]
 _ACTIVATIONS: dict[Any, Step] = {
-    torch.relu: _relu,
-    torch.relu_: _relu,
-    F.relu: _relu,
-    torch.tanh_: _elementwise(torch.tanh),
-    torch.sigmoid_: _elementwise(torch.sigmoid),
+    torch.relu: relu,
+    torch.relu_: relu,
+    F.relu: relu,
+    torch.tanh: tanh,
+    torch.tanh_: tanh,
+    torch.sigmoid: sigmoid,
+    torch.sigmoid_: sigmoid,
 }
 _ACTIVATIONS.update((function, _elementwise(function)) for function in _OUT_OF_PLACE)
 
@@ -128,6 +133,10 @@ def _single(step: Step, *parameters: str) -> Callable[[Any], Chain | None]:
     return planner
 
 
+def _flatten_chain(layer: Any) -> Chain:
+    return [(flatten_rows if (layer.start_dim, layer.end_dim) == (1, -1) else _flatten, layer)]
+
+
 # By layer class: the function that gives a layer's chain, or None if it has none.
 PLANNERS: dict[type, Callable[[Any], Chain | None]] = {
     nn.Sequential: lambda layer: join(*map(chain_of, layer._modules.values())),
@@ -137,11 +146,11 @@ PLANNERS: dict[type, Callable[[Any], Chain | None]] = {
     nn.Conv2d: _single(conv, "weight", "bias"),
     nn.Conv3d: _single(conv, "weight", "bias"),
     nn.LayerNorm: _single(_layer_norm, "weight", "bias"),
-    nn.Flatten: _single(_flatten),
+    nn.Flatten: _flatten_chain,
     nn.Dropout: _single(_dropout),
-    nn.ReLU: _single(_relu),
-    nn.Tanh: _single(_elementwise(torch.tanh)),
-    nn.Sigmoid: _single(_elementwise(torch.sigmoid)),
+    nn.ReLU: _single(relu),
+    nn.Tanh: _single(tanh),
+    nn.Sigmoid: _single(sigmoid),
     nn.SiLU: _single(_elementwise(F.silu)),
     nn.Mish: _single(_elementwise(F.mish)),
     nn.ELU: _single(_elementwise(F.elu, "alpha")),

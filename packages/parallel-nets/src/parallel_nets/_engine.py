@@ -16,6 +16,7 @@ from torch import Tensor
 from parallel_nets import _compat
 from parallel_nets._batched import Attempt, RuleError, static_reason
 from parallel_nets._direct import chain_of
+from parallel_nets._fusing import fuse
 from parallel_nets._loop import SideEffect, Stack, run_loop
 from parallel_nets._mode import Unbatchable
 from parallel_nets._nests import leaves
@@ -59,7 +60,8 @@ class Engine:
             return
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[StackedLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
-        self._chain = chain_of(weak_root, is_root=True)
+        chain = chain_of(weak_root, is_root=True)
+        self._chain = chain and fuse(chain)
         self._hooks = [
             layer._blueprint.settings[name] for layer in self._layers for name in _compat.CALL_HOOKS
         ]

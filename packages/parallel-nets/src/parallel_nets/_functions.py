@@ -17,7 +17,8 @@ from parallel_nets import _compat, _kernels, _recurrent
 from parallel_nets._kernels import scale_and_shift, spread
 
 # From this many multiply-adds per member and step, torch's fused RNN kernels win in a loop.
-_SEPARATE_RNN_MIN_WORK = 2**22
+_SEPARATE_RNN_MIN_WORK = {"cpu": 2**22}
+_SEPARATE_RNN_MIN_WORK_ELSEWHERE = 2**28
 
 
 class Batch(Protocol):
@@ -165,7 +166,8 @@ def _rnn(step: _recurrent.Step, batch: Batch, input: Tensor, hx: Any, *rest: Any
         return NotImplemented
     weights, _, layers, dropout, training, bidirectional, batch_first = rest
     x = input.transpose(1, 2) if batch_first else input
-    if x.shape[2] * weights[1][0].numel() >= _SEPARATE_RNN_MIN_WORK:
+    enough = _SEPARATE_RNN_MIN_WORK.get(x.device.type, _SEPARATE_RNN_MIN_WORK_ELSEWHERE)
+    if x.shape[2] * weights[1][0].numel() >= enough:
         return NotImplemented
     state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     y, state = _recurrent.sequence(

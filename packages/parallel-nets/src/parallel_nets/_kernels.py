@@ -67,7 +67,7 @@ def _flat(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.flatten()
 
 
-def _pair(value: int | Sequence[int]) -> tuple[int, int]:
+def pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
@@ -98,10 +98,10 @@ def conv(
         and groups == 1
         and x.is_cpu
         and not isinstance(padding, str)
-        and _pair(dilation) == (1, 1)
+        and pair(dilation) == (1, 1)
         and not (x.requires_grad and torch.is_grad_enabled())  # unfold's backward is slow
     ):
-        return _conv_by_patches(x, weight, bias, _pair(stride), _pair(padding))
+        return _conv_by_patches(x, weight, bias, pair(stride), pair(padding))
     function: Callable[..., Tensor] = (F.conv1d, F.conv2d, F.conv3d)[len(kernel) - 1]
     if x.shape[0] == 1 and groups == 1:
         return _from_channels(function(x[0], weight.flatten(0, 1), _flat(bias), *options), n)

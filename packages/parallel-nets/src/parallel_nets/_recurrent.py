@@ -11,7 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_nets import _by_hand, _lstm_scan
 from parallel_nets._kernels import spread
+
+# Fewer steps do not repay joining the weights.
+_BY_HAND_MIN_STEPS = 4
 
 State: TypeAlias = tuple[Tensor, ...]
 # (the input's share of the gates, state, hidden weight, hidden bias) -> the next state
@@ -46,6 +50,27 @@ def _scan(
     step: Step, x: Tensor, state: State, weights: Sequence[Tensor], reverse: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer: x [n|1, T, B, in] -> [n, T, B, out]; state is [n|1, B, out]."""
+    if not (
+        step is lstm_step
+        and len(weights) % 2 == 0  # no projection
+        and x.shape[1] >= _BY_HAND_MIN_STEPS
+        and x.shape[3] == weights[0].shape[2]
+        and all(s.shape[1:] == (x.shape[2], weights[1].shape[2]) for s in state)
+        and all(_by_hand.applies(tensor, weights[0]) for tensor in (x, *state))
+    ):
+        return _scan_by_steps(step, x, state, weights, reverse)
+    y, c = _lstm_scan.scan(_lstm_twin, x.flip(1) if reverse else x, *state, *weights)
+    return y.flip(1) if reverse else y, (y[:, -1], c)
+
+
+def _lstm_twin(x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+    y, state = _scan_by_steps(lstm_step, x, (h, c), weights, False)
+    return y, state[1]
+
+
+def _scan_by_steps(
+    step: Step, x: Tensor, state: State, weights: Sequence[Tensor], reverse: bool
+) -> tuple[Tensor, State]:
     w_input, w_hidden, *rest = weights
     projection = rest.pop() if len(rest) % 2 else None
     n = w_input.shape[0]

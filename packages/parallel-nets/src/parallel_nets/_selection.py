@@ -17,6 +17,8 @@ from parallel_nets import _compat
 from parallel_nets._stacked import StackedLayer, stacked_tensors
 from parallel_nets._twins import Members
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def as_index(value: Any, n: int, name: str) -> int:
     try:
@@ -45,12 +47,14 @@ def allow_marks(parameter: Tensor) -> Tensor:
     return parameter
 
 
-def unreached(parameter: Tensor, grad: Tensor) -> list[bool]:
-    """For each member, whether `grad` holds nothing but the mark."""
-    if "_has_member_marks" not in vars(parameter):
-        return [False] * len(grad)
-    rows = grad.reshape(len(grad), -1)
-    return (rows.signbit() & (rows == 0)).all(1).tolist()
+def has_marks(parameter: Tensor) -> bool:
+    return "_has_member_marks" in vars(parameter)
+
+
+def reached(grad: Tensor) -> Tensor:
+    """For each member, whether `grad` holds anything but the mark."""
+    integers = _INTEGERS[grad.element_size()]  # of which the smallest has the bits of -0.0
+    return grad.reshape(len(grad), -1).view(integers).amax(1) > torch.iinfo(integers).min
 
 
 def mark_zeroed(parameters: Sequence[Tensor]) -> None:

@@ -155,10 +155,6 @@ class ParallelEncodingNetwork(ParallelNetwork):
         super().__init__(members, members[0].saved_args.get("name", "ParallelEncodingNetwork"))
 
 
-def _flatten(layer: Any, x: Tensor, members: Any) -> Tensor:
-    return x.flatten(2)
-
-
 def _finish(layer: Any, x: Tensor, members: Any) -> Any:
     shape = layer._blueprint.settings["_output_shape"]
     return x if x.shape[2:] == shape else x.reshape(*x.shape[:2], *shape), ()
@@ -168,7 +164,7 @@ def _chain(layer: Any) -> _direct.Chain | None:
     if layer.preprocessing.count or layer.preprocessing.combiner is not None:
         return None
     convs = _direct.chain_of(layer.conv_layers)
-    flatten: _direct.Chain = [(_flatten, layer)] if convs else []
+    flatten: _direct.Chain = [(_direct.flatten_rows, layer)] if convs else []
     return _direct.join(convs, flatten, _direct.chain_of(layer.fc_layers), [(_finish, layer)])
 
 

@@ -1,27 +1,24 @@
 """Adam and AdamW."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from parallel_nets import _compat
 from parallel_nets._ensemble import Ensemble
 from parallel_nets.optim._base import (
     MaxNorm,
     MemberOptimizer,
     PerMemberFloat,
+    Update,
     each_member,
     number,
     size_of,
 )
+from parallel_nets.optim._fused import BLOCK, FusedAdam
 
-# torch's fused kernel rounds its scalar tail unlike its vector body. Members whose size is a
-# multiple of this have no tail, so they get the same bits in one call for all or in one call each.
-_FUSED_MULTIPLE = 64
-# Below this size, a call for each member costs more than the unfused arithmetic.
+# Below this size, a fused call for each member costs more than the unfused arithmetic.
 _FUSED_MIN_SIZE = 2048
 
 
@@ -29,6 +26,7 @@ class Adam(MemberOptimizer):
     """`torch.optim.Adam` for each member. Every setting is one value, or one for each member."""
 
     _moments = ("exp_avg", "exp_avg_sq")
+    _idle = (0, 0, 0, 1, 0)
     _decoupled: ClassVar[bool] = False
 
     def __init__(
@@ -46,19 +44,23 @@ class Adam(MemberOptimizer):
         settings = {k: [number(x, k) for x in each_member(v, n, k)] for k, v in numbers.items()}
         super().__init__(ensemble, max_grad_norm, betas=_betas(betas, n), **settings)
 
-    def _factors(self, group: dict[str, Any], step: float) -> tuple[float, ...]:
-        lr, (beta1, beta2), decay = float(group["lr"]), group["betas"], group["weight_decay"]
-        root = math.sqrt(1 - beta2**step)
-        decay = 1 - lr * decay if self._decoupled else decay
-        return decay, 1 - beta1, 1 - beta2, group["eps"] * root, -lr * root / (1 - beta1**step)
+    def _numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
+        return *map(float, group["betas"]), group["eps"], group["weight_decay"]
 
-    def _apply(self, p: Tensor, grad: Tensor, state: Any, factors: tuple[Tensor, ...]) -> None:
-        decay, rate1, rate2, eps, step_size = (f.to(p.dtype) for f in factors)
-        if self._uses("weight_decay"):
-            if self._decoupled:
-                p.mul_(factors[0])
-            else:
-                grad = torch.addcmul(grad, p, decay)
+    def _factors(self, step: Tensor, lr: Tensor, *numbers: Tensor) -> Sequence[Tensor]:
+        beta1, beta2, eps, decay = numbers
+        root = (1 - beta2**step).sqrt()
+        decay = lr * decay if self._decoupled else decay
+        return decay, 1 - beta1, 1 - beta2, eps * root, lr * root / (beta1**step - 1)
+
+    def _decay(self, p: Tensor, grad: Tensor, factor: Tensor) -> Tensor:
+        if not self._decoupled:
+            return super()._decay(p, grad, factor)
+        p.mul_(1 - factor)
+        return grad
+
+    def _apply(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], *factors: Tensor) -> None:
+        rate1, rate2, eps, step_size = (f.to(p.dtype) for f in factors)
         mean, square = state["exp_avg"], state["exp_avg_sq"]
         mean.lerp_(grad, rate1)
         scratch = grad * grad
@@ -66,29 +68,25 @@ class Adam(MemberOptimizer):
         torch.sqrt(square, out=scratch).add_(eps)
         p.addcmul_(torch.div(mean, scratch, out=scratch), step_size)
 
-    def _update(
-        self, parameter: Tensor, grad: Tensor, state: Any, active: list[bool], cache: dict[Any, Any]
-    ) -> None:
-        size = parameter.numel() // len(active)
-        held = (parameter, grad, state["exp_avg"], state["exp_avg_sq"])
-        if not (
-            size >= _FUSED_MIN_SIZE
-            and size % _FUSED_MULTIPLE == 0
-            and parameter.is_cpu
-            and all(tensor.is_contiguous() for tensor in held)
-        ):
-            super()._update(parameter, grad, state, active, cache)
+    def _update(self, updates: list[Update]) -> None:
+        if not updates[0].parameter.is_cpu:
+            super()._update(updates)
             return
-        cohorts: dict[tuple[float, ...], list[int]] = {}
-        for i, (g, step) in enumerate(zip(self.param_groups, state["step"].tolist(), strict=True)):
-            if active[i]:
-                key = (step, float(g["lr"]), *g["betas"], g["eps"], g["weight_decay"])
-                cohorts.setdefault(key, []).append(i)
-        for (_, *settings), members in cohorts.items():
-            everyone = len(members) == len(active)
-            lists = [[x] if everyone else [x[i] for i in members] for x in held]
-            steps = [state["step"][members[0]]] * len(lists[0])
-            _compat.fused_adam(self._decoupled, [*lists, [], steps], *settings)
+        settings = [(float(g["lr"]), *self._numbers(g)) for g in self.param_groups]
+        fused, rest = FusedAdam(settings, self._decoupled), []
+        for update in updates:
+            parameter, grad, state, active = update
+            held = (parameter, grad, state["exp_avg"], state["exp_avg_sq"])
+            size = parameter.numel() // len(settings)
+            pays = fused.uniform or (size >= _FUSED_MIN_SIZE and size % BLOCK == 0)
+            if pays and all(map(Tensor.is_contiguous, held)):
+                flags = [True] * len(settings) if active is None else active.tolist()
+                fused.add(held, state["step"].tolist(), flags)
+            else:
+                rest.append(update)
+        fused.run()
+        if rest:
+            super()._update(rest)
 
 
 class AdamW(Adam):

@@ -3,17 +3,21 @@
 `param_groups[i]` holds member i's settings, so torch's schedulers work. The stacked parameters are
 listed once, in the first group, so code that walks all groups, such as `GradScaler`, meets each
 once. Every state tensor, `step` included, has a leading member axis.
+
+Off the CPU a step reads no tensor into Python, so a CUDA graph can capture it: who is skipped is a
+mask, and a skipped member is updated with a zero gradient and factors that change nothing.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from parallel_nets import _compat
 from parallel_nets._ensemble import Ensemble
-from parallel_nets._selection import mark_zeroed, unreached
+from parallel_nets._selection import has_marks, mark_zeroed, reached
 from parallel_nets._stacked import stacked_tensors
 
 PerMemberFloat: TypeAlias = float | Sequence[float] | Tensor
@@ -45,15 +49,17 @@ def size_of(ensemble: Any) -> int:
     return len(ensemble)
 
 
-def columns(rows: Sequence[Sequence[float]], like: Tensor) -> tuple[Tensor, ...]:
-    """A row of numbers for each member -> a tensor for each number, broadcastable to `like`."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    table = torch.tensor(rows, dtype=dtype, device=like.device).t()
-    return table.reshape(*table.shape, *[1] * (like.ndim - 1)).unbind()
+class Update(NamedTuple):
+    parameter: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]
+    active: Tensor | None  # which members take the step; None if all do
 
 
 class MemberOptimizer(torch.optim.Optimizer):
     _moments: tuple[str, ...]
+    _idle: tuple[float, ...]  # the `_factors` that leave a member as it is
+    _table: tuple[list[Any], Tensor] | None = None
 
     def __init__(self, ensemble: Ensemble, max_grad_norm: MaxNorm, **settings: list[Any]) -> None:
         n = len(ensemble)
@@ -95,58 +101,91 @@ class MemberOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self, parameters: list[Any]) -> None:
-        n = len(self.param_groups)
-        grads = [p.grad for p in parameters]
-        parts = torch.stack([_member_norms(grad) for grad in grads])
-        totals = torch.linalg.vector_norm(parts, dim=0).tolist()
-        finite = [math.isfinite(total) for total in totals]
-        limits = [group["max_grad_norm"] for group in self.param_groups]
-        scales = [
-            [min(1.0, limit / (total + 1e-6)) if ok and limit is not None else 1.0]
-            for limit, total, ok in zip(limits, totals, finite, strict=True)
-        ]
-        clips = scales != [[1.0]] * n
-        cache: dict[Any, Any] = {}
-        for parameter, grad, norms in zip(parameters, grads, parts.tolist(), strict=True):
+        grads, finite = self._clip([p.grad for p in parameters])
+        updates = []
+        for parameter, grad in zip(parameters, grads, strict=True):
             active = finite
-            if 0.0 in norms:
-                marks = unreached(parameter, grad)
-                active = [ok and not mark for ok, mark in zip(finite, marks, strict=True)]
-            if not any(active):
-                continue
-            state = self.state[parameter]
-            if not state:
-                state["step"] = torch.zeros(n, dtype=torch.float32, device="cpu")
-                state.update({name: torch.zeros_like(parameter) for name in self._moments})
-            state["step"].add_(1 if all(active) else state["step"].new_tensor(active))
-            if clips:
-                grad = (grad * columns(scales, grad)[0]).to(grad.dtype)
-            self._update(parameter, grad, state, active, cache)
+            if has_marks(parameter) and parameter.numel():
+                marks = reached(parameter.grad)
+                active = marks if finite is None else marks & finite
+            updates.append(Update(parameter, grad, self._state_of(parameter), active))
+        steps = [update.state["step"] for update in updates]
+        one = steps[0].new_ones(())
+        _compat.add_to_each(steps, [one if u.active is None else u.active for u in updates])
+        self._update(updates)
 
-    def _update(
-        self, parameter: Tensor, grad: Tensor, state: Any, active: list[bool], cache: dict[Any, Any]
-    ) -> None:
-        """Updates all members and then puts the skipped ones back.
+    def _clip(self, grads: list[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """The clipped gradients, and which members' are finite: None if all are known to be."""
+        clips = any(group["max_grad_norm"] is not None for group in self.param_groups)
+        if grads[0].is_cpu and not clips:
+            norm = torch.linalg.vector_norm(torch.stack(_compat.norm_each(grads)))
+            if math.isfinite(norm):
+                return grads, None
+        norms = torch.linalg.vector_norm(torch.stack([_member_norms(g) for g in grads]), dim=0)
+        if clips:
+            scales = (self._settings(norms.device)[0] / (norms + 1e-6)).clamp(max=1).to(norms.dtype)
+            grads = [(grad * _along(scales, grad)).to(grad.dtype) for grad in grads]
+        finite = norms < math.inf
+        return grads, None if finite.is_cpu and finite.all() else finite
 
-        So a member's arithmetic, down to the last bit, does not depend on who else takes the step.
-        """
-        skipped = [i for i, steps in enumerate(active) if not steps]
-        written = [parameter, *(state[name] for name in self._moments)]
-        saved = [tensor[skipped] for tensor in written] if skipped else []
-        steps = tuple(state["step"].tolist())
-        key = (steps, parameter.ndim, parameter.dtype, parameter.device)
-        if key not in cache:
-            groups = zip(self.param_groups, steps, strict=True)
-            cache[key] = columns([self._factors(g, max(t, 1)) for g, t in groups], parameter)
-        self._apply(parameter, grad, state, cache[key])
-        for tensor, rows in zip(written, saved, strict=False):
-            tensor[skipped] = rows
+    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = self.state[parameter]
+        if not state:
+            state["step"] = parameter.new_zeros(len(parameter), dtype=torch.float32)
+            state.update({name: torch.zeros_like(parameter) for name in self._moments})
+        elif state["step"].device != parameter.device:  # load_state_dict does not move it
+            state["step"] = state["step"].to(parameter.device)
+        return state
 
-    def _factors(self, group: dict[str, Any], step: float) -> tuple[float, ...]:
-        """The numbers that one member's update needs."""
+    def _settings(self, device: torch.device) -> Tensor:
+        """Rows of a value for each member: the clip norm, the learning rate, then `_numbers`."""
+        groups = self.param_groups
+        rates = [group["lr"] for group in groups]
+        # A rate that is a tensor is read on its device, so that a captured step follows it.
+        live = any(isinstance(rate, Tensor) for rate in rates)
+        rows = [
+            (_limit(group), 0.0 if live else group["lr"], *self._numbers(group)) for group in groups
+        ]
+        known, table = self._table or (None, None)
+        if table is None or table.device != device or known != rows:
+            dtype = torch.float32 if device.type == "mps" else torch.float64
+            fresh = torch.tensor(rows, dtype=dtype, device="cpu").t()
+            if table is None or table.device != device or table.shape != fresh.shape:
+                table = torch.empty_like(fresh, device=device)
+            self._table = rows, table.copy_(fresh, non_blocking=True)  # a graph holds its address
+        if live:
+            table[1] = torch.stack([torch.as_tensor(r, device=device).reshape(()) for r in rates])
+        return table
+
+    def _update(self, updates: list[Update]) -> None:
+        steps = torch.stack([update.state["step"] for update in updates])
+        settings = self._settings(steps.device)[1:]
+        factors = self._factors(steps.to(settings.dtype), *settings)
+        factors = torch.broadcast_tensors(steps, *factors)[1:]
+        if any(update.active is not None for update in updates):
+            everyone = torch.ones_like(steps[0], dtype=torch.bool)
+            mask = torch.stack([everyone if u.active is None else u.active for u in updates])
+            factors = [f.where(mask, idle) for f, idle in zip(factors, self._idle, strict=True)]
+        for (p, grad, state, active), own in zip(updates, torch.stack(factors, 1), strict=True):
+            decay, *rest = _along(own.to(torch.promote_types(p.dtype, torch.float32)), p)
+            if self._uses("weight_decay"):
+                grad = self._decay(p, grad, decay)
+            if active is not None:
+                grad = grad.where(_along(active, p), 0)
+            self._apply(p, grad, state, *rest)
+
+    def _numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
+        """One member's settings, apart from its learning rate and clip norm."""
         raise NotImplementedError
 
-    def _apply(self, p: Tensor, grad: Tensor, state: Any, factors: tuple[Tensor, ...]) -> None:
+    def _factors(self, step: Tensor, lr: Tensor, *numbers: Tensor) -> Sequence[Tensor]:
+        """From steps [parameters, n] and settings [n]: `_decay`'s factor, then `_apply`'s."""
+        raise NotImplementedError
+
+    def _decay(self, p: Tensor, grad: Tensor, factor: Tensor) -> Tensor:
+        return torch.addcmul(grad, p, factor).to(grad.dtype)
+
+    def _apply(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], *factors: Tensor) -> None:
         raise NotImplementedError
 
     def _uses(self, setting: str) -> bool:
@@ -175,6 +214,15 @@ class MemberOptimizer(torch.optim.Optimizer):
         groups = [{**self.param_groups[i], "params": []} for i in indices]
         groups[0]["params"] = self.param_groups[0]["params"]
         self.param_groups[:] = groups
+
+
+def _along(values: Tensor, like: Tensor) -> Tensor:
+    """[..., n] -> [..., n, 1, 1, ...], to broadcast along the members of `like`."""
+    return values.view(*values.shape, *[1] * (like.ndim - 1))
+
+
+def _limit(group: dict[str, Any]) -> float:
+    return math.inf if group["max_grad_norm"] is None else float(group["max_grad_norm"])
 
 
 def _member_norms(grad: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from parallel_nets._ensemble import Ensemble
@@ -21,6 +20,7 @@ class SGD(MemberOptimizer):
     """`torch.optim.SGD` for each member. Every setting is one value, or one for each member."""
 
     _moments = ("momentum_buffer",)
+    _idle = (0, 1, 0, 0, 0)
 
     def __init__(
         self,
@@ -43,19 +43,19 @@ class SGD(MemberOptimizer):
                 raise ValueError(f"nesterov needs a momentum and no dampening, got {m} and {d}")
         super().__init__(ensemble, max_grad_norm, nesterov=flags, **settings)
 
-    def _factors(self, group: dict[str, Any], step: float) -> tuple[float, ...]:
-        lr, momentum = float(group["lr"]), group["momentum"]
-        taken = 1 - group["dampening"] if momentum and step > 1 else 1
-        of_grad, of_buffer = (-lr, -lr * momentum) if group["nesterov"] else (0, -lr)
-        # Without momentum the buffer stays zero, as if it were not there.
-        if not momentum:
-            taken, of_grad, of_buffer = 0, -lr, 0
-        return group["weight_decay"], momentum or 1, taken, of_grad, of_buffer
+    def _numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
+        return group["weight_decay"], group["momentum"], group["dampening"], group["nesterov"]
 
-    def _apply(self, p: Tensor, grad: Tensor, state: Any, factors: tuple[Tensor, ...]) -> None:
-        decay, momentum, taken, of_grad, of_buffer = factors
-        if self._uses("weight_decay"):
-            grad = torch.addcmul(grad, p, decay)
+    def _factors(self, step: Tensor, lr: Tensor, *numbers: Tensor) -> Sequence[Tensor]:
+        decay, momentum, dampening, nesterov = numbers
+        # Without momentum the buffer stays zero, as if it were not there.
+        moves, ahead = momentum != 0, nesterov != 0
+        taken = (1 - dampening * (step > 1)) * moves
+        of_grad, of_buffer = -lr * (ahead | ~moves), -lr * momentum.where(ahead, moves)
+        return decay, momentum.where(moves, 1), taken, of_grad, of_buffer
+
+    def _apply(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], *factors: Tensor) -> None:
+        momentum, taken, of_grad, of_buffer = factors
         if self._uses("momentum"):
             p.addcmul_(state["momentum_buffer"].mul_(momentum).addcmul_(grad, taken), of_buffer)
         if any(group["nesterov"] or not group["momentum"] for group in self.param_groups):
