@@ -2,16 +2,21 @@
 
 import codecs
 import gzip
+import os
+import tracemalloc
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from next_token import _text
 from next_token._cli import app
 from next_token._text import read_text
 
 CLEAN = "Größe und „Maß“ im Café für 5 €.\n\nZweite Zeile.\n"
 
 
+@pytest.mark.parametrize("chunk", [1, 1 << 20])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
@@ -26,7 +31,8 @@ CLEAN = "Größe und „Maß“ im Café für 5 €.\n\nZweite Zeile.\n"
         (codecs.BOM_UTF32_LE, "utf-32-le"),
     ],
 )
-def test_every_form_reads_as_clean_utf8(tmp_path, mark, encoding, newline):
+def test_every_form_reads_as_clean_utf8(tmp_path, monkeypatch, mark, encoding, newline, chunk):
+    monkeypatch.setattr(_text, "_CHUNK_BYTES", chunk)
     path = tmp_path / "mein Tëxt.txt"
     path.write_bytes(mark + CLEAN.replace("\n", newline).encode(encoding))
     assert read_text([path, path]) == CLEAN.encode() * 2
@@ -43,6 +49,9 @@ def test_every_form_reads_as_clean_utf8(tmp_path, mark, encoding, newline):
         (bytes(1000), "binary data"),
         (CLEAN.encode() * 20 + b"\xc3", "not valid UTF-8 at byte 1180"),
         ("Жил был кот. ".encode("cp1251") * 99, "unknown 8-bit encoding"),
+        (CLEAN.encode() * 20_000 + b"\xff.", "not valid UTF-8 at byte 1180000"),
+        (CLEAN.encode() * 20_000 + b"\0", "binary data"),
+        (CLEAN.encode("cp1252") + b"\x81", "not valid Windows-1252 at byte 48"),
         (CLEAN.encode("utf-16")[:-1], "not valid UTF-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -57,6 +66,28 @@ def test_an_unusable_file_gives_one_line(tmp_path, content, cause):
     assert cause in line
 
 
+def test_a_pipe_of_joined_files_is_read():
+    reading, writing = os.pipe()
+    os.write(writing, CLEAN.encode("utf-16") * 2)
+    os.close(writing)
+    assert read_text([Path(f"/dev/fd/{reading}")]) == CLEAN.encode() * 2
+    os.close(reading)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_reading_holds_only_the_result_in_memory(tmp_path, monkeypatch, encoding):
+    path = tmp_path / "text.txt"
+    path.write_bytes((CLEAN.replace("\n", "\r\n") * 50_000).encode(encoding))
+    monkeypatch.setattr(_text, "_CHUNK_BYTES", 1 << 14)
+    tracemalloc.start()
+    try:
+        text = read_text([path])
+        assert tracemalloc.get_traced_memory()[1] < 1.25 * len(text)
+    finally:
+        tracemalloc.stop()
+    assert text == CLEAN.encode() * 50_000
+
+
 def test_the_built_in_text_repeats_no_paragraph():
-    paragraphs = read_text([]).split(b"\n\n")
+    paragraphs = bytes(read_text([])).split(b"\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000

@@ -1,22 +1,26 @@
-"""The training run."""
+"""A whole run: starting or resuming, training, saving, and measuring the result."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 import lstm_ops
 import param_store
-from fastloader import DataLoader
-from next_token._corpus import WINDOW, Corpus
+from next_token import _ray, _signals
+from next_token._baseline import baseline_loss
+from next_token._checkpoint import Identity, RunDirectory
+from next_token._corpus import BATCH, WINDOW, Corpus
+from next_token._errors import RunError, Stopped
 from next_token._model import Model
+from next_token._sampling import sample
+from next_token._settings import Options, Settings
+from next_token._trainer import Trainer
 
-_BATCH = 32
-_VALIDATION_BATCH = 256
-_LEARNING_RATE = 8e-3
-_MAX_GRAD_NORM = 1.0
 _SAMPLE_BYTES = 400
 
 
@@ -24,6 +28,7 @@ _SAMPLE_BYTES = 400
 class Result:
     losses: list[float]  # of each step, in nats per byte
     validation_loss: float
+    baseline_loss: float
     tokens_per_s: float
     rows: int
     lstm_backend: str
@@ -32,75 +37,114 @@ class Result:
 
 def train(
     corpus: Corpus,
-    *,
-    steps: int,
-    seed: int,
-    shards: int,
-    workers: int,
-    on_step: Callable[[float], object] = lambda loss: None,
+    settings: Settings,
+    options: Options,
+    on_step: Callable[[int, float], object] = lambda step, loss: None,
 ) -> Result:
-    """Trains, validates and samples. `shards` and `workers` change the speed, not the result."""
-    torch.manual_seed(seed)
-    with _open_store(shards) as store:
-        model = Model(store, corpus.classes, seed)
-        windows = corpus.training_windows(steps * _BATCH, seed)
-        loader: DataLoader[object] = DataLoader(windows, _BATCH, num_workers=workers, seed=seed)
-        losses, seconds = _fit(model, loader, on_step)
-        model.eval()
-        return Result(
-            losses=losses,
-            validation_loss=_validate(model, corpus),
-            tokens_per_s=steps * _BATCH * WINDOW / seconds,
-            rows=len(model.table),
-            lstm_backend=lstm_ops.backend(),
-            sample=model.sample(corpus.alphabet, b"\n", _SAMPLE_BYTES, seed).decode(
-                errors="replace"
-            ),
-        )
+    """Trains, validates and samples. Raises `Stopped`, having saved, on Ctrl-C or SIGTERM."""
+    _check_device(options.device)
+    corpus.part(0, settings.trainers)
+    identity = Identity.of(corpus, settings)
+    with ExitStack() as stack:
+        directory = _open_directory(stack, identity, options)
+        cluster = None
+        if options.ray and directory:
+            cluster = stack.enter_context(_ray.Cluster.start(directory, settings, options))
+        store = stack.enter_context(cluster.connect() if cluster else _connect(stack, options))
+        trainer = Trainer(corpus, settings, store, options.device)
+        if directory and directory.holds_run():
+            trainer.restore(directory)
+            directory.tidy()
+        elif directory:
+            trainer.save(directory, identity)
+        if trainer.losses:
+            on_step(len(trainer.losses), trainer.losses[-1])
+
+        with _signals.deferred() as signals:
+            if not cluster:
+                _fit(trainer, directory, identity, options, on_step, signals)
+            elif directory and len(trainer.losses) < settings.steps:
+                cluster.fit(corpus, identity, on_step, signals)
+                trainer.restore(directory)
+        if signals:
+            _plot(options, trainer.losses, {})
+            raise _stopped(signals[0], len(trainer.losses), options.out)
+
+        result = _measure(trainer, corpus, identity, store, options.device)
+        levels = {"validation": result.validation_loss, "5-gram baseline": result.baseline_loss}
+        _plot(options, result.losses, levels)
+        return result
 
 
-@contextmanager
-def _open_store(shards: int) -> Iterator[param_store.Store]:
-    if shards == 0:
-        with param_store.connect() as store:
-            yield store
-    else:
-        with (
-            param_store.LocalCluster(shards) as cluster,
-            param_store.connect(cluster.addresses) as store,
-        ):
-            yield store
+def _check_device(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        cause = "torch finds none" if torch.version.cuda else "this torch was built without CUDA"
+        raise RunError(f"--device cuda needs an NVIDIA GPU, and {cause}; use --device cpu")
+
+
+def _open_directory(stack: ExitStack, identity: Identity, options: Options) -> RunDirectory | None:
+    path = options.out
+    if path is None and options.ray:  # restarted trainers need a checkpoint in any case
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="next-token-")))
+    if path is None:
+        return None
+    directory = RunDirectory(path)
+    stack.enter_context(directory.claim(identity, resume=options.resume))
+    return directory
+
+
+def _connect(stack: ExitStack, options: Options) -> param_store.Store:
+    if not options.shards:
+        return param_store.connect()
+    cluster = stack.enter_context(param_store.LocalCluster(options.shards))
+    return param_store.connect(cluster.addresses)
 
 
 def _fit(
-    model: Model, loader: DataLoader[object], on_step: Callable[[float], object]
-) -> tuple[list[float], float]:
-    """Returns each step's loss, and the seconds that the steps took."""
-    steps = len(loader)
-    dense = torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, fused=True)
-    sparse = param_store.StoreOptimizer(model)
-    schedules = [
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 - 2 * step / steps))
-        for optimizer in (dense, sparse)
-    ]
-    losses = []
-    started = time.perf_counter()
-    for ids, targets in loader:
-        loss = model.losses(ids, targets).mean()
-        dense.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
-        dense.step()
-        sparse.step()
-        for schedule in schedules:
-            schedule.step()
-        losses.append(loss.item())
-        on_step(losses[-1])
-    return losses, time.perf_counter() - started
+    trainer: Trainer,
+    directory: RunDirectory | None,
+    identity: Identity,
+    options: Options,
+    on_step: Callable[[int, float], object],
+    signals: list[int],
+) -> None:
+    with closing(trainer.steps(options.workers)) as steps:
+        for step in steps:
+            on_step(step, trainer.losses[-1])
+            last = bool(signals) or step == identity.settings.steps
+            if directory and (last or step % options.save_every == 0):
+                trainer.save(directory, identity)
+            if last:
+                break
 
 
-@torch.no_grad()
-def _validate(model: Model, corpus: Corpus) -> float:
-    batches: DataLoader[object] = DataLoader(corpus.validation_windows(), _VALIDATION_BATCH)
-    nats = sum(model.losses(ids, targets).double().sum().item() for ids, targets in batches)
-    return float(nats / (len(corpus.data) - corpus.split))
+def _stopped(number: int, step: int, out: Path | None) -> Stopped:
+    kept = f"saved in {out}; add --resume to go on" if out else "without --out, nothing is saved"
+    return Stopped(f"stopped by {signal.Signals(number).name} after step {step}; {kept}", number)
+
+
+def _plot(options: Options, losses: list[float], levels: dict[str, float]) -> None:
+    if options.out:
+        from next_token._plot import loss_plot  # matplotlib is slow to import
+
+        RunDirectory(options.out).write_plot(loss_plot(losses, levels))
+
+
+def _measure(
+    trainer: Trainer, corpus: Corpus, identity: Identity, store: param_store.Store, device: str
+) -> Result:
+    settings, model = identity.settings, trainer.model
+    if isinstance(model, Model):
+        rows, backend = len(model.table), lstm_ops.backend() if device == "cpu" else device
+    else:
+        rows, backend = len(model.vocabulary), "torch"
+    drawn = sample(identity, model.state_dict(), store, b"", _SAMPLE_BYTES, settings.seed)
+    return Result(
+        losses=trainer.losses,
+        validation_loss=trainer.validate(),
+        baseline_loss=baseline_loss(corpus),
+        tokens_per_s=settings.steps * settings.trainers * BATCH * WINDOW / trainer.seconds,
+        rows=rows,
+        lstm_backend=backend,
+        sample=drawn.decode(errors="replace"),
+    )

@@ -1,0 +1,52 @@
+"""Drawing text from a trained model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import param_store
+from next_token import _stock
+from next_token._checkpoint import Identity, RunDirectory
+from next_token._corpus import ORDERS, ngram_ids
+from next_token._model import Model
+
+_TEMPERATURE = 0.8
+
+
+def sample_run(path: Path, prompt: bytes, length: int, seed: int) -> bytes:
+    with param_store.connect() as store:
+        checkpoint = RunDirectory(path).read(store)
+        return sample(checkpoint.identity, checkpoint.weights, store, prompt, length, seed)
+
+
+@torch.no_grad()
+def sample(
+    identity: Identity,
+    weights: Mapping[str, Tensor],
+    store: param_store.Store,
+    prompt: bytes,
+    length: int,
+    seed: int,
+) -> bytes:
+    """`length` bytes to follow `prompt`, or the start of a line. They are drawn on the CPU."""
+    alphabet = identity.alphabet
+    model = Model(store, len(alphabet) + 1, identity.settings).eval()
+    if identity.settings.stock:
+        _stock.copy_weights(weights, model)
+    else:
+        model.load_state_dict(weights)
+
+    generator = torch.Generator().manual_seed(seed)
+    drawn, recent, state = bytearray(), prompt or b"\n", None
+    unread = len(recent)
+    for _ in range(length):
+        positions = np.arange(len(recent) - unread, len(recent))[:, None]
+        ids = ngram_ids(np.frombuffer(recent, np.uint8), positions)
+        logits, state = model.logits(torch.from_numpy(ids), state=state)
+        scores = logits[-1].log_softmax(1)[:, : len(alphabet)].logsumexp(0) / _TEMPERATURE
+        drawn.append(alphabet[int(torch.multinomial(scores.softmax(0), 1, generator=generator))])
+        recent, unread = recent[-ORDERS:] + drawn[-1:], 1
+    return bytes(drawn)
