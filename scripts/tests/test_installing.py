@@ -39,11 +39,16 @@ def git_url(clone, name):
     return f"{DISTRIBUTIONS[name]} @ git+{clone.as_uri()}#subdirectory=packages/{name}"
 
 
-def run_readme(environment, clone, name, *options):
-    """Returns what the examples wrote to stderr, and the backend of a native package."""
+def examples(clone, name):
     blocks = re.findall(r"^```python\n(.*?)^```", readme(clone, name), re.S | re.M)
     assert blocks
-    blocks += [
+    return "\n".join(blocks)
+
+
+def run_readme(environment, clone, name, *options):
+    """Returns what the examples wrote to stderr, and the backend of a native package."""
+    blocks = [
+        examples(clone, name),
         f"import sys, {module_of(name)} as package",
         "assert package.__file__.startswith(sys.prefix), package.__file__",
         "print(package.backend() if hasattr(package, 'backend') else None)",
@@ -152,9 +157,8 @@ def test_without_a_compiler_and_again_with_one(name, tool, clean, only_tools, cl
     # Python itself hides a repeated warning, unless it is told not to.
     stderr, backend = run_readme(environment, clone, name, "-Walways")
     assert backend == "reference"
-    assert re.findall(r"\w*Warning: .*? has no native", stderr) == [
-        f"RuntimeWarning: {'lstm-ops' if name == 'lstm-ops' else 'param_store'} has no native"
-    ], stderr
+    processes = 1 + sum(map(int, re.findall(r"LocalCluster\(shards=(\d+)", examples(clone, name))))
+    assert len(re.findall(r"RuntimeWarning: \S+ has no native", stderr)) == processes, stderr
 
     again = {
         "pip": ["--force-reinstall", "--no-deps", "--no-cache-dir"],
