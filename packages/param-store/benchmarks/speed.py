@@ -2,10 +2,11 @@
 
     python packages/param-store/benchmarks/speed.py [ROW...] [--repeats N] [--rows N]
 
-The rows are sparse, fbgemm, ray, durable and large; the default is all. The peers are not part of
-the workspace: install `ray`, and `fbgemm-gpu-cpu` with the torch release that it was built for.
+The rows are sparse, fbgemm, ray, durable, large and shard; the default is all. The peers are not
+part of the workspace: install `ray`, and `fbgemm-gpu-cpu` with the torch that it was built for.
 Ray queries cloud metadata addresses when it starts, so its row runs only under
 scripts/loopback-only. `large` uses ten times the rows: about 6 GB of memory, and as much disk.
+`shard` gives the figures of one durable shard process from which docs/scaling-out.md sizes a store.
 """
 
 import argparse
@@ -144,8 +145,9 @@ def durable(rows, repeats):
     speedup("`--durable`, against not", times, "0.5x")
 
 
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def resident_bytes(field, process="self"):
+    status = Path(f"/proc/{process}/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
 
 
 def large(rows, repeats):
@@ -163,8 +165,52 @@ def large(rows, repeats):
     print(f"| peak memory while growing and saving | | | {peak / held:.2f}x | at most 1.25x |")
 
 
+def seconds(action, *arguments):
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
+
+
+def shard(rows, repeats):
+    def report(name, value, unit):
+        print(f"| one shard: {name} | {value:,.0f} {unit} | | | |")
+
+    def start_seconds(directory):
+        start = time.perf_counter()
+        with ps.LocalCluster(1, directory=directory, durable=True):
+            return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as name:
+        data, saved = Path(name, "data"), Path(name, "saved")
+        with (
+            ps.LocalCluster(1, directory=data, durable=True) as cluster,
+            ps.connect(cluster.addresses) as store,
+        ):
+            process = cluster._shards[0].process.pid
+            before = resident_bytes("VmRSS", process)
+            step, _ = ours(store, rows)
+            report("memory", (resident_bytes("VmRSS", process) - before) / rows, "bytes a row")
+
+            rng, count = np.random.default_rng(0), min(BATCH, rows)
+            # Distinct ids from the whole table, so that every row counts and few are in the cache.
+            picks = [
+                np.resize(rng.choice(rows, count, replace=False), BATCH)
+                for _ in range(TURN * repeats)
+            ]
+            times = [seconds(step, torch.from_numpy(ids)) for ids in picks]
+            report("pull and push over gRPC", count / statistics.median(times), "rows/s")
+
+            store.checkpoint("a")  # brings `latest` up to date, so the next is written only once
+            report("save to its directory", rows / seconds(store.checkpoint, "b"), "rows/s")
+            report("`store.save`, through the client", rows / seconds(store.save, saved), "rows/s")
+            report("`store.load`, through the client", rows / seconds(store.load, saved), "rows/s")
+            report("disk", sum(f.stat().st_size for f in saved.iterdir()) / rows, "bytes a row")
+        # This includes starting the process, so it understates a large shard's rate.
+        report("start from its directory", rows / start_seconds(data), "rows/s")
+
+
 def main():
-    settings = {row.__name__: row for row in (sparse, fbgemm, ray, durable, large)}
+    settings = {row.__name__: row for row in (sparse, fbgemm, ray, durable, large, shard)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="ROW", help=", ".join(settings))
     parser.add_argument("--repeats", type=int, default=30, help=f"turns of {TURN} steps")

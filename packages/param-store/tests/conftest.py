@@ -1,10 +1,14 @@
 import platform
 
 import pytest
+import torch
 
 import param_store
 from param_store import _backend
 from param_store._cluster import ShardProcess
+
+# The tensors here are tiny, and torch's idle threads would spin on the cores that shards need.
+torch.set_num_threads(1)
 
 BACKENDS = ["reference", "baseline"]
 if platform.machine() == "x86_64":
@@ -66,7 +70,6 @@ def serve():
     started = []
 
     def start(*flags, port=0):
-
         started.append(shard := ShardProcess([f"--port={port}", *map(str, flags)]))
         shard.address = shard.wait_until_ready()
         shard.port = int(shard.address.rpartition(":")[2])

@@ -108,6 +108,7 @@ def test_shards_end_quietly_with_their_owner(number):
 
 def test_two_trainers_equal_one_with_the_doubled_batch(remote, cluster, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment["OMP_NUM_THREADS"] = "1"
     arguments = [str(tmp_path / "rendezvous"), *cluster.addresses]
     trainers = [
         subprocess.Popen([sys.executable, "-c", TRAINER, rank, *arguments], env=environment)

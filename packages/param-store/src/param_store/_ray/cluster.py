@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from param_store._store import Store
 
 _POLL_S = 0.05
+_TIMEOUT_S = 120.0  # Ray takes a while to decide that a node is dead
 _ANSWER_S = 1.0  # one wait for an actor that may be restarting
 _CLOSE_PATIENCE_S = 30.0  # for a shard to answer at all; its save takes as long as it takes
 _LEAST_MEMORY_BYTES = 2**20  # Ray puts an actor that reserves nothing on a random node
@@ -147,14 +148,14 @@ class RayCluster:
     @property
     def addresses(self) -> list[str]:
         """Where the shards listen now. A restart changes that, which `connect()` allows for."""
-        return [self._await_address(shard, 120.0) for shard in range(self._count)]
+        return [self._await_address(shard, _TIMEOUT_S) for shard in range(self._count)]
 
     @property
     def token(self) -> str:
         """What the shards require of a client that does not come from `connect()`."""
         return self._token
 
-    def connect(self, *, timeout: float = 120.0, read_only: bool = False) -> "Store":
+    def connect(self, *, timeout: float = _TIMEOUT_S, read_only: bool = False) -> "Store":
         """A store that follows restarted shards. Each may stay away for `timeout` seconds."""
         from param_store._grpc_transport import GrpcTransport
         from param_store._store import open_store
@@ -183,13 +184,15 @@ class RayCluster:
         outcomes: list[bool | Exception] = [False] * self._count
         if not self._on_same_ray():
             return outcomes
-        deadline = time.monotonic() + _CLOSE_PATIENCE_S
-        for shard, actor in self._actors.items():
-            try:
-                self._await_address(shard, deadline - time.monotonic())
-            except (RuntimeError, ValueError, OSError):
-                continue
-            stopping[shard] = actor.stop.remote()
+        silent, deadline = set(self._actors), time.monotonic() + _CLOSE_PATIENCE_S
+        while silent and time.monotonic() < deadline:
+            for shard in sorted(silent):
+                with contextlib.suppress(RuntimeError, *_START_ERRORS):  # it is down for good
+                    if self._locate(shard) is None:
+                        continue
+                    stopping[shard] = self._actors[shard].stop.remote()
+                silent.remove(shard)
+            time.sleep(_POLL_S)
         for shard, outcome in stopping.items():
             with contextlib.suppress(ray.exceptions.RayActorError):
                 outcomes[shard] = ray.get(outcome)
