@@ -19,10 +19,11 @@ from fastloader._layouts import NUMPY_CODES, TORCH_CODES, Array, Shape
 Collate: TypeAlias = Callable[[Any], Any]
 Allocate: TypeAlias = Callable[[Shape, int], tuple[torch.Tensor, Array]]
 
-_SCALAR_CODES: dict[type, int] = {
-    kind: NUMPY_CODES[np.dtype(kind)]
+_SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
+    kind: np.dtype(kind)
     for kind in (bool, float, np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)
-} | {int: TORCH_CODES[torch.int64]}
+} | {int: np.dtype(np.int64)}
+_SCALAR_CODES = {kind: NUMPY_CODES[dtype] for kind, dtype in _SCALAR_DTYPES.items()}
 _STOCK = _compat.stock_collate_rules()
 _shape = attrgetter("shape")
 _dtype = attrgetter("dtype")
@@ -39,6 +40,7 @@ class Collator:
         self._allocate = allocate or Buffers().empty
         self._min_bytes = 0 if allocate or cast else LARGE_BYTES
         self._cast = cast
+        self._private = allocate is None
 
     def collate(self, batch: Sequence[Any]) -> Any:
         first = batch[0]
@@ -94,13 +96,14 @@ class Collator:
     def _scalars(self, batch: Sequence[Any]) -> Any:
         kind, n = type(batch[0]), len(batch)
         if list(map(type, batch)).count(kind) == n:
-            tensor, array = self._allocate((n,), _SCALAR_CODES[kind])
             try:
+                if self._private:
+                    return torch.from_numpy(np.fromiter(batch, _SCALAR_DTYPES[kind], n))
+                tensor, array = self._allocate((n,), _SCALAR_CODES[kind])
                 array[:] = batch
+                return tensor
             except OverflowError:
                 pass
-            else:
-                return tensor
         return _compat.collate_with(batch, _STOCK)
 
     def _stack_plainly(self, batch: Sequence[Any]) -> bool:

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 
 from fastloader import _compat
+from fastloader._pinning import SlotPinner
+
+_HOLD_NO_ARRAY = (str, bytes, int, float, type(None))
 
 
 def can_pin(pin_memory: bool, pin_memory_device: str) -> bool:
@@ -37,13 +40,14 @@ class Stager:
     """Makes batches ready for the caller, the next one on a thread while the caller computes.
 
     A copy is complete before its batch is handed over and its source is let go, so a slot cannot
-    be reused under it.
+    be reused under it. With no device torch does the pinning: a caller's copy can outlive a tensor.
     """
 
     def __init__(self, pin: bool, device: torch.device | None) -> None:
         self._pin = pin
         self._device = device
         self._stream: torch.Stream | None = None
+        self._pinner = SlotPinner(device) if device is not None and device.type == "cuda" else None
         self._index = torch.accelerator.current_device_index() if _accelerator() else None
         if device is not None and device.type == _accelerator() and device.type != "mps":
             self._index = self._index if device.index is None else device.index
@@ -72,16 +76,24 @@ class Stager:
             torch.accelerator.set_device_index(self._index)
 
     def _stage(self, batch: Any) -> Any:
+        if self._pinner:
+            _pin_slots(self._pinner, batch)
         if self._pin:
             batch = _compat.pin(batch)
         if self._device is None:
             return batch
         if self._stream is None:
             return _map_movable(lambda value: value.to(self._device), batch)
-        with self._stream:
-            moved = _map_movable(lambda value: value.to(self._device), batch)
-        self._stream.synchronize()
-        return moved
+        try:
+            with self._stream:
+                return _map_movable(self._start_copy, batch)
+        finally:
+            self._stream.synchronize()
+
+    def _start_copy(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self._device, non_blocking=True)
+        return value.to(self._device)
 
     def _claim(self, value: Any) -> Any:
         """Tells the allocator that memory from the side stream is used on the caller's."""
@@ -96,30 +108,45 @@ class Stager:
         return value
 
 
+def _pin_slots(pinner: SlotPinner, batch: Any) -> None:
+    """Pinned memory must not reach the caller, so anything that stays on the host ends pinning."""
+    movable: list[Any] = []
+    staying: list[Any] = []
+    _map_movable(movable.append, batch, staying.append)
+    if all(isinstance(value, _HOLD_NO_ARRAY) for value in staying):
+        pinner.pin(t for t in movable if type(t) is torch.Tensor and t.layout is torch.strided)
+    else:
+        pinner.stop()
+
+
 def _accelerator() -> str | None:
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return None if device is None else device.type
 
 
-def _map_movable(function: Callable[[Any], Any], value: Any) -> Any:
-    """Applies `function` to everything in a batch that has a `to` method."""
+def _map_movable(
+    function: Callable[[Any], Any], value: Any, note: Callable[[Any], None] | None = None
+) -> Any:
+    """Applies `function` to everything in a batch that has a `to` method; `note` sees the rest."""
     if callable(getattr(value, "to", None)):
         return function(value)
     if isinstance(value, Mapping):
-        items = {key: _map_movable(function, item) for key, item in value.items()}
+        items = {key: _map_movable(function, item, note) for key, item in value.items()}
         if not isinstance(value, MutableMapping):
             return items
         clone = copy.copy(value)
         clone.update(items)
         return clone
     if isinstance(value, tuple | list):
-        moved = [_map_movable(function, item) for item in value]
+        moved = [_map_movable(function, item, note) for item in value]
         return type(value)(*moved) if hasattr(value, "_fields") else type(value)(moved)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(
-                record, field.name, _map_movable(function, getattr(value, field.name))
+                record, field.name, _map_movable(function, getattr(value, field.name), note)
             )
         return record
+    if note:
+        note(value)
     return value

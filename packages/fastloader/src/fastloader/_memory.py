@@ -77,11 +77,15 @@ class SharedFile:
         if address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-        return np.asarray(_Mapping(address, size))
+        return np.asarray(Mapped(address, size))
 
 
-class _Mapping:
+class Mapped:
+    """A mapped range, which every view of it keeps alive."""
+
     def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
+        _MAPPED[address] = self
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -89,6 +93,17 @@ class _Mapping:
             "data": (address, False),
         }
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+_MAPPED: weakref.WeakValueDictionary[int, Mapped] = weakref.WeakValueDictionary()
+
+
+def mapping_at(address: int) -> Mapped | None:
+    for reference in _MAPPED.valuerefs():  # a copy, since another thread may be mapping
+        mapped = reference()
+        if mapped and 0 <= address - mapped.address < mapped.size:
+            return mapped
+    return None
 
 
 def discard(mapped: Bytes) -> None:
