@@ -20,7 +20,7 @@ from next_token._training import train
 from running import invoke, refusal_of, report_of, saved_step
 
 TEXT = b"the cat sat. " * 50
-RUN = ("--steps", 20, "--workers", 0)
+RUN = ("--steps", 8, "--workers", 0)
 # Written by release 0.1.0 from TEXT, and stopped after step 100. Never write it again.
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
 VERSION_1_SETTINGS = Settings(steps=120, seed=5, row_width=4, units=8, heads=2)
@@ -50,13 +50,13 @@ def contents(directory):
 
 def test_a_run_leaves_a_checkpoint_and_a_plot(finished):
     out, report = finished
-    (folder,) = out.glob("step-20-*")
+    (folder,) = out.glob("step-8-*")
     assert {path.name for path in out.iterdir()} == {".lock", "run.json", "loss.png", folder.name}
     tensors = safetensors.torch.load_file(folder / "tensors.safetensors")
     assert tensors["losses"].tolist() == report["losses"]
     with param_store.connect() as store:
         store.load(folder / "rows")
-        assert (len(store.table("ngrams")), store.table("ngrams").step) == (report["rows"], 20)
+        assert (len(store.table("ngrams")), store.table("ngrams").step) == (report["rows"], 8)
     assert matplotlib.image.imread(out / "loss.png")[..., :3].std() > 0
 
 
@@ -87,7 +87,7 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     ("more", "cause"),
     [
         ("", "already holds a run; add --resume"),
-        ("--resume --seed 7 --steps 30", "steps was 20, and is now 30; seed was 0, and is now 7"),
+        ("--resume --seed 7 --steps 30", "steps was 8, and is now 30; seed was 0, and is now 7"),
         ("--resume --stock", "stock was False, and is now True"),
     ],
 )

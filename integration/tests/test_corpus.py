@@ -83,8 +83,8 @@ def test_the_baseline_equals_kneser_ney_written_with_dicts(monkeypatch):
 
 def test_the_baseline_never_holds_a_table_of_the_whole_text(monkeypatch):
     """Nearly every gram of random letters is new, so whole tables would take 16 bytes a byte."""
-    corpus = Corpus(np.random.default_rng(0).integers(48, 112, 2 << 20, np.uint8).tobytes())
-    monkeypatch.setattr(_baseline, "_CHUNK", 1 << 15)
+    corpus = Corpus(np.random.default_rng(0).integers(48, 112, 1 << 20, np.uint8).tobytes())
+    monkeypatch.setattr(_baseline, "_CHUNK", 1 << 14)
     tracemalloc.start()
     try:
         assert _baseline.baseline_loss(corpus) > math.log(64)

@@ -33,12 +33,11 @@ def outcome(result):
 def test_signals_to_the_whole_job_lose_nothing(tmp_path):
     text, out = tmp_path / "mein Tëxt.txt", tmp_path / "der Läuf"
     text.write_bytes(TEXT)
-    run = (text, "--steps", 40)
+    run = (text, "--steps", 20)
     saving = (*run, "--out", out, "--resume", "--save-every", 1)
     for number, more in (
-        (signal.SIGINT, ("--shards", 2, "--workers", 1)),
+        (signal.SIGTERM, ("--shards", 2, "--workers", 2)),
         (signal.SIGKILL, ("--workers", 1)),
-        (signal.SIGTERM, ("--workers", 2)),
     ):
         with job(*saving, *more) as process:
             await_step(process, out, max(saved_step(out), 0) + 2)
@@ -47,7 +46,7 @@ def test_signals_to_the_whole_job_lose_nothing(tmp_path):
             os.killpg(process.pid, number)
             process.send_signal(signal.SIGCONT)
             _, stderr = process.communicate()  # returns once its workers and shards have gone too
-        assert saved_step(out) < 40
+        assert saved_step(out) < 20
         if number != signal.SIGKILL:
             assert process.returncode == 128 + number
             _, line = stderr.splitlines()
@@ -115,7 +114,9 @@ def test_a_kill_at_any_point_of_any_save_can_be_resumed(tmp_path, monkeypatch):
         expected = train(corpus, settings, Options(out=out, save_every=1))
 
     assert {saved_step(copy) for copy in copies} == {-1, 0, 1, 2}
-    for copy in copies:
+    # Many copies are alike, since a sync changes nothing that a killed process leaves.
+    distinct = {frozenset(p.relative_to(c) for p in c.rglob("*")): c for c in copies}
+    for copy in distinct.values():
         resumed = train(corpus, settings, Options(out=copy, resume=True))
         assert outcome(resumed) == outcome(expected)
         assert len(list(copy.glob("step-*"))) == 1

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import os
 import tracemalloc
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,14 @@ def test_an_unusable_file_gives_one_line(tmp_path, content, cause):
     assert result.exit_code == 1
     (line,) = result.output.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1 << 20])
+def test_decomposed_letters_read_as_composed(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(_text, "_CHUNK_BYTES", chunk)
+    text, path = (CLEAN + "Tiếng Việt, 한국어") * 3, tmp_path / "text.txt"
+    path.write_bytes(unicodedata.normalize("NFD", text).encode())
+    assert read_text([path]) == text.encode() != path.read_bytes()
 
 
 def test_a_pipe_of_joined_files_is_read():

@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from next_token._errors import RunError, Stopped
 from next_token._settings import Options, Settings
-from next_token._text import read_text
+from next_token._text import clean, read_text
 
 _REDRAW_S = 0.25
 
@@ -118,7 +118,7 @@ def sample(
     """Print the prompt, and what the model of a checkpoint writes after it."""
     from next_token._sampling import sample_run
 
-    start = prompt.encode(errors="surrogateescape")
+    start = "".join(clean([prompt])).encode(errors="surrogateescape")
     with _one_line_errors():
         _print((start + sample_run(directory, start, length, seed)).decode(errors="replace"))
 

@@ -1,4 +1,4 @@
-"""Reading text, however it was saved, as UTF-8 bytes with Unix line ends.
+"""Reading text, however it was saved, as UTF-8 with Unix line ends and composed accents.
 
 Files are decoded a chunk at a time, so only the result is ever whole in memory.
 """
@@ -6,7 +6,8 @@ Files are decoded a chunk at a time, so only the result is ever whole in memory.
 import codecs
 import io
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import BinaryIO
@@ -24,6 +25,7 @@ _MARKS = {
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _SAMPLE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
+_LONGEST_LETTER = 32  # code points: a base and its accents, in Unicode's stream-safe text
 
 
 def read_text(paths: Sequence[Path]) -> bytearray:
@@ -41,6 +43,17 @@ def read_text(paths: Sequence[Path]) -> bytearray:
     return text
 
 
+def clean(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text in the form that the model sees, wherever it was cut into pieces."""
+    newlines, held = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for piece in pieces:
+        # Files that were joined with `cat` have a mark at each seam.
+        whole = unicodedata.normalize("NFC", held + newlines.decode(piece.replace("\ufeff", "")))
+        held = whole[-_LONGEST_LETTER:]
+        yield whole[:-_LONGEST_LETTER]
+    yield held + newlines.decode("", final=True)
+
+
 def _language_reference() -> bytearray:
     """The topics quote each other at length, and a repeat would leak into the held-out part."""
     paragraphs = (p.strip("\n") for topic in topics.values() for p in topic.split("\n\n"))
@@ -49,20 +62,17 @@ def _language_reference() -> bytearray:
 
 def _append(text: bytearray, path: Path, file: BinaryIO) -> None:
     encoding, before = _encoding(path, file), len(text)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        for piece in _pieces(file, encoding):
+        for piece in clean(_pieces(file, encoding)):
             if "\0" in piece:
                 raise _binary(path)
-            # Files that were joined with `cat` have a mark at each seam.
-            text += newlines.decode(piece.replace("\ufeff", "")).encode()
+            text += piece.encode()
     except UnicodeDecodeError as error:
         offset = file.tell() - len(error.object) + error.start
         name = "Windows-1252" if encoding == "cp1252" else encoding.upper()
         raise RunError(
             f"{path} is not valid {name} at byte {offset}; save it again as UTF-8"
         ) from None
-    text += newlines.decode("", final=True).encode()
     if len(text) == before:
         raise RunError(f"{path} is empty; expected text")
 
