@@ -36,7 +36,8 @@ def test_group(member: str) -> str:
 
 
 def pytest(session: nox.Session, *args: str, under: str | None = None, **env: str | None) -> None:
-    command = [*([under] if under else []), "pytest", "-q", *args, *session.posargs]
+    advice = "-Wignore:Guards may run slower on Python 3.13.0"  # from torch.compile
+    command = [*([under] if under else []), "pytest", "-q", advice, *args, *session.posargs]
     # Tests start many processes, and without cached bytecode each would compile torch again.
     session.run(*command, env={"PYTHONDONTWRITEBYTECODE": None, **env}, external=bool(under))
 
