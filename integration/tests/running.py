@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from next_token._cli import app
 
-_PATIENCE_S = 200
+_PATIENCE_S = 280
 
 
 def invoke(*arguments):

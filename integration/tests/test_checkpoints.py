@@ -69,7 +69,8 @@ def test_sample_goes_on_from_the_prompt(finished):
 
 
 def test_sample_reads_a_stock_run(finished, text, tmp_path):
-    report_of(text, *RUN, "--out", tmp_path, "--stock")
+    result = invoke("train", text, *RUN, "--out", tmp_path, "--stock", "--resume")
+    assert "nothing to resume" in result.stderr
     ours, stock = (invoke("sample", out, "--prompt", "x").stdout for out in (finished[0], tmp_path))
     assert stock == ours
     assert invoke("sample", tmp_path, "--prompt", "x", "--seed", 1).stdout != stock

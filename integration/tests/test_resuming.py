@@ -63,7 +63,7 @@ def test_a_signal_in_mid_step_waits_for_the_end_of_the_step(tmp_path, monkeypatc
     corpus, settings = Corpus(TEXT), dataclasses.replace(SMALL, stock=stock)
     expected = train(corpus, settings, Options())
     kind = torch.optim.Adagrad if stock else param_store.StoreOptimizer
-    step, calls = kind.step, itertools.count(1)
+    step, calls, handler = kind.step, itertools.count(1), signal.getsignal(signal.SIGINT)
 
     def interrupted(self):
         if next(calls) == 4:  # the dense weights have taken this step, and the rows have not
@@ -75,7 +75,7 @@ def test_a_signal_in_mid_step_waits_for_the_end_of_the_step(tmp_path, monkeypatc
     with pytest.raises(Stopped, match="after step 4"):
         train(corpus, settings, Options(out=tmp_path))
     assert saved_step(tmp_path) == 4
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     for _ in ("goes on", "has finished"):
         resumed = train(corpus, settings, Options(out=tmp_path, resume=True, workers=1))
         assert outcome(resumed) == outcome(expected)

@@ -87,9 +87,12 @@ def train(
     with _one_line_errors():
         _check_together(settings, options)
         text = read_text(files or [])
-        from next_token import _corpus, _training
+        from next_token import _checkpoint, _corpus, _training
 
-        with _progress_bar(steps) as on_step:
+        afresh = resume and out and not _checkpoint.RunDirectory(out).holds_run()
+        with _progress_bar(
+            "nothing to resume; training" if afresh else "training", steps
+        ) as on_step:
             result = _training.train(_corpus.Corpus(text), settings, options, on_step)
 
     place = f"on {options.shards} gRPC shards" if options.shards else "in this process"
@@ -148,7 +151,7 @@ def _one_line_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _progress_bar(steps: int) -> Iterator[Callable[[int, float], None]]:
+def _progress_bar(title: str, steps: int) -> Iterator[Callable[[int, float], None]]:
     """It appears with the first step, so that an earlier error stands alone."""
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # No refresh thread: the loader forks.
@@ -163,7 +166,7 @@ def _progress_bar(steps: int) -> Iterator[Callable[[int, float], None]]:
     def on_step(step: int, loss: float) -> None:
         nonlocal drawn_at
         if not bar.task_ids:
-            bar.add_task("training", total=steps, completed=step, loss="")
+            bar.add_task(title, total=steps, completed=step, loss="")
             bar.start()
         bar.update(bar.task_ids[0], completed=step, loss=f"loss {loss:.3f}")
         if step == steps or time.monotonic() - drawn_at > _REDRAW_S:

@@ -103,6 +103,8 @@ class Cluster:
 
 
 def _import_ray() -> Any:
+    # Under `uv run`, Ray would upload the working directory and build it again for its workers.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     try:
         import_module("ray.train.torch")
     except ImportError:

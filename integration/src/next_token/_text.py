@@ -24,7 +24,7 @@ _MARKS = {
 }
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _SAMPLE_BYTES = 1 << 16
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
 _LONGEST_LETTER = 32  # code points: a base and its accents, in Unicode's stream-safe text
 
 
