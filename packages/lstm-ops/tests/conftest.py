@@ -1,10 +1,27 @@
+"""One suite runs over every backend. The fixture that a test takes says over which:
+
+    backend     all of them, the plain twin included
+    kernel      all but the twin
+    engine      the CPU's default, and CUDA's
+    cuda_path   CUDA's alone
+    native      the CPU's kernels alone
+
+CUDA's is "cuda" on a GPU, selected by `-m cuda`, and "triton" in Triton's interpreter, selected by
+`--backend=triton`. Both have cuDNN off. A test marked `cudnn` runs with it on as well, as "cudnn"
+or, interpreted, as "stand-in".
+"""
+
+import os
 import platform
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 import lstm_ops
+from cuda_backends import CUDA_BACKENDS
+from lstm_ops._cuda import fallback
 
 
 def native_backends():
@@ -18,25 +35,87 @@ def native_backends():
     return names
 
 
-def force(name, monkeypatch):
-    monkeypatch.setenv("LSTM_OPS_BACKEND", name)
-    assert lstm_ops.backend() == name
-    return name
+ON_CPU = {
+    "backend": [*native_backends(), "reference"],
+    "kernel": native_backends(),
+    "engine": ["default"],
+    "cuda_path": [],
+}
 
 
-@pytest.fixture(params=[*native_backends(), "reference"])
-def backend(request, monkeypatch):
-    return force(request.param, monkeypatch)
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["triton"], help="run the CUDA path, interpreted")
 
 
-@pytest.fixture(params=native_backends())
-def native(request, monkeypatch):
-    return force(request.param, monkeypatch)
+def pytest_configure(config):
+    for marker in (
+        "cudnn(only=False): on the CUDA path, run with cuDNN on as well, or only so",
+        "cpu_only: leave the CUDA path out",
+        "interpret_every(n): 'triton' is slow, so it takes every nth case; 0 for none",
+    ):
+        config.addinivalue_line("markers", marker)
+    if interpreting(config) and os.environ.get("TRITON_INTERPRET") != "1":
+        raise pytest.UsageError("--backend=triton needs TRITON_INTERPRET=1")
+
+
+def interpreting(config):
+    return config.getoption("--backend", None) == "triton"
+
+
+def pytest_generate_tests(metafunc):
+    marker, interpreted = metafunc.definition.get_closest_marker, interpreting(metafunc.config)
+    for fixture in set(ON_CPU) & set(metafunc.fixturenames):
+        names = ["triton", "stand-in"] if interpreted else ["cuda", "cudnn"]
+        if marker("cpu_only"):
+            names = []
+        elif not marker("cudnn"):
+            names = names[:1]
+        elif marker("cudnn").kwargs.get("only"):
+            names = names[1:]
+        on_cuda = [pytest.param(n, marks=[] if interpreted else pytest.mark.cuda) for n in names]
+        metafunc.parametrize(fixture, [*ON_CPU[fixture], *on_cuda], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not interpreting(config):
+        return
+    seen = Counter()
+
+    def wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        name = next((params[fixture] for fixture in ON_CPU if fixture in params), None)
+        if name not in ("triton", "stand-in"):
+            return False
+        marker = item.get_closest_marker("interpret_every")
+        every = marker.args[0] if marker else 1
+        seen[item.function, name] += 1
+        return name == "stand-in" or (every and (seen[item.function, name] - 1) % every == 0)
+
+    kept = {item: None for item in items if wanted(item)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
+
+
+def use(request, monkeypatch):
+    name = request.param
+    if name in CUDA_BACKENDS:
+        with CUDA_BACKENDS[name](monkeypatch):
+            yield name
+        return
+    if name != "default":
+        monkeypatch.setenv("LSTM_OPS_BACKEND", name)
+        assert lstm_ops.backend() == name
+    yield name
+
+
+backend, kernel, engine, cuda_path = (pytest.fixture(use, name=name) for name in ON_CPU)
+native = pytest.fixture(use, name="native", params=native_backends())
 
 
 @pytest.fixture(autouse=True)
 def _repeatable(monkeypatch):
     monkeypatch.delenv("LSTM_OPS_BACKEND", raising=False)
+    monkeypatch.setattr(fallback, "failed", set())  # or one failure would hide all later ones
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     yield
@@ -56,4 +135,24 @@ def kernel_calls(monkeypatch):
             return function(*args)
 
         monkeypatch.setattr(_kernel, name, counted)
+    return calls
+
+
+@pytest.fixture
+def launches(cuda_path, monkeypatch):
+    """The names of the Triton kernels and cuDNN calls, in the order that they are started."""
+    from lstm_ops import _compat
+    from lstm_ops._cuda.launch import Launch
+
+    calls = []
+
+    def record(owner, attribute, name_of):
+        function = getattr(owner, attribute)
+        monkeypatch.setattr(
+            owner, attribute, lambda *args: (calls.append(name_of(args)), function(*args))[1]
+        )
+
+    record(Launch, "__call__", lambda args: args[0]._kernel.fn.__name__)
+    record(_compat, "cudnn_forward", lambda _: "cudnn_forward")
+    record(_compat, "cudnn_backward", lambda _: "cudnn_backward")
     return calls

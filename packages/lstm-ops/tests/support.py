@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -17,14 +20,22 @@ def with_gradients(results, inputs):
     """The results, then the gradients of a fixed random weighting of all of them."""
     results = tensors(results)
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(r.shape, generator=generator).to(r.dtype) for r in results]
+    weights = [torch.randn(r.shape, generator=generator, device="cpu").to(r) for r in results]
     return [*results, *torch.autograd.grad(results, list(inputs), weights)]
 
 
 def close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(
-        tensors(actual), tensors(expected), rtol=tolerance, atol=tolerance, check_dtype=False
+        *(tensors(actual), tensors(expected)),
+        rtol=tolerance,
+        atol=tolerance,
+        check_dtype=False,
+        check_device=False,
     )
+
+
+def on_the_twin():
+    return mock.patch.dict(os.environ, LSTM_OPS_BACKEND="reference")
 
 
 def spread_weights(module, scale=0.5):

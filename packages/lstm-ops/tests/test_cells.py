@@ -30,6 +30,8 @@ def test_a_stack_takes_one_kernel_call_per_layer(kernel_calls):
     assert kernel_calls == ["forward"] * 2 + ["backward"] * 2
 
 
+@pytest.mark.cudnn
+@pytest.mark.interpret_every(0)
 def test_a_stack_run_whole_equals_its_steps(backend):
     stack = MultiRNNCell([LSTMBlockFusedCell(6), MultiRNNCell([LSTMCell(5, num_proj=3)])])
     x = torch.randn(4, 2, 7)

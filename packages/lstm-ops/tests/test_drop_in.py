@@ -21,12 +21,16 @@ def twins(*args, **kwargs):
     return ours, theirs
 
 
+@pytest.mark.cudnn
+@pytest.mark.interpret_every(19)
 @pytest.mark.parametrize("form", ["batched", "unbatched", "strided", "packed", "sorted"])
 @pytest.mark.parametrize("seed", range(8))
 def test_every_argument_and_input_form(backend, seed, form):
     draw = random.Random(seed)
     layers, both, proj, first = (draw.choice(c) for c in ([1, 3], [0, 1], [0, 4], [False, True]))
     dropout = draw.choice([0, 0.4]) if layers > 1 else 0
+    if backend == "cudnn":  # where nn.LSTM's masks are cuDNN's own
+        dropout = 0
     pair = twins(5, 7, layers, seed % 3 > 0, first, dropout, bool(both), proj)
     x = torch.randn(4, 6, 5) if first else torch.randn(6, 4, 5)
     x = {"unbatched": x[0], "strided": x.permute(2, 1, 0).contiguous().permute(2, 1, 0)}.get(
@@ -78,7 +82,7 @@ def test_lengths_equal_packing_and_hide_the_padding(backend):
     x = torch.randn(8, 9, 3)
     x[torch.arange(8)[:, None] >= lengths] = torch.nan
     x.requires_grad_()
-    packed, state = theirs(pack_padded_sequence(x, lengths, enforce_sorted=False))
+    packed, state = theirs(pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False))
     expected = (pad_packed_sequence(packed, total_length=8)[0], state)
     close(
         with_gradients(ours(x, lengths=lengths), [x, *ours.parameters()]),
@@ -87,6 +91,7 @@ def test_lengths_equal_packing_and_hide_the_padding(backend):
     )
 
 
+@pytest.mark.interpret_every(3)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 @pytest.mark.parametrize("where", ["x", "c0", "h0", "bias", "weight"])
 def test_nan_and_infinity_propagate_as_in_torch(backend, where, value):
@@ -119,6 +124,7 @@ def test_half_precision_is_float32_rounded_once(native, dtype, kernel_calls):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+@pytest.mark.cpu_only
 def test_autocast_computes_in_float32(backend):
     lstm, x = LSTM(3, 8, 2), torch.randn(5, 2, 3).bfloat16()
     state = (torch.randn(2, 2, 8), torch.randn(2, 2, 8))
@@ -136,6 +142,7 @@ def test_float64_and_other_devices_use_the_twin(kernel_calls):
     assert kernel_calls == []
 
 
+@pytest.mark.cudnn
 def test_weights_changed_in_place_are_seen_at_once(backend):
     ours, theirs = twins(3, 4)
     x = torch.randn(5, 2, 3)
@@ -145,6 +152,7 @@ def test_weights_changed_in_place_are_seen_at_once(backend):
     close(ours(x), theirs(x))
 
 
+@pytest.mark.interpret_every(0)
 def test_freeze_is_a_snapshot(backend):
     options = {"bidirectional": True, "proj_size": 3, "peephole": True, "layer_norm": True}
     lstm = LSTM(5, 19, 2, dropout=0.5, zoneout=0.2, **options)

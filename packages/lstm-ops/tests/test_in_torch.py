@@ -19,8 +19,8 @@ from lstm_ops import (
     to_torch,
 )
 from lstm_ops._problem import DIFFERENTIABLE, Operands
+from problems import random_problem
 from support import close, spread_weights, with_gradients
-from test_kernel import random_problem
 
 
 def full_lstm():
@@ -30,8 +30,9 @@ def full_lstm():
 
 # opcheck reads .grad of its own copies, and hides this warning unless warnings are errors.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
-@pytest.mark.parametrize("chance", [0, 1])
-def test_opcheck(chance):
+@pytest.mark.interpret_every(2)
+@pytest.mark.parametrize("chance", [1, 0])
+def test_opcheck(engine, chance):
     p, options = random_problem(0, 3, 2, 4, 5, chance)
     leaves = [t if t is None else t.detach().requires_grad_() for t in p[:DIFFERENTIABLE]]
     ops = torch.ops.lstm_ops
@@ -57,8 +58,9 @@ def test_nothing_is_kept_when_no_gradient_is_needed(monkeypatch):
     assert widths == [6 * 16, 0, 0]
 
 
+@pytest.mark.interpret_every(0)
 @pytest.mark.parametrize("k", range(8))
-def test_any_one_gradient_alone(k):
+def test_any_one_gradient_alone(engine, k):
     lstm = full_lstm()
     x, h, c = torch.randn(4, 2, 3), torch.randn(2, 2, 3), torch.randn(2, 2, 5)
     names = ("weight_hh_l0", "bias_hh_l0", "weight_hr_l0", "peephole_l0", "cell_norm_l0")
@@ -75,7 +77,8 @@ def test_the_twin_passes_gradcheck():
     assert torch.autograd.gradcheck(lambda x: lstm(x, lengths=[3, 2])[0], x)
 
 
-def test_double_backward():
+@pytest.mark.interpret_every(0)
+def test_double_backward(engine):
     def penalty_gradients(lstm, x):
         y, (_, c) = lstm(x.requires_grad_(), lengths=[4, 2])
         first = torch.autograd.grad(
@@ -87,7 +90,7 @@ def test_double_backward():
     close(penalty_gradients(lstm, x), penalty_gradients(lstm.double(), x.detach().double()), 1e-3)
 
 
-def test_backward_twice_and_under_checkpointing():
+def test_backward_twice_and_under_checkpointing(engine):
     lstm, x = LSTM(3, 4, recurrent_dropout=0.5), torch.randn(4, 2, 3, requires_grad=True)
     torch.manual_seed(1)
     loss = lstm(x)[0].sum()
@@ -111,8 +114,9 @@ def test_per_sample_gradients_run_on_the_kernel(kernel_calls):
         close([g[k] for g in batched.values()], expected)
 
 
+@pytest.mark.interpret_every(0)
 @pytest.mark.parametrize("with_grad", [False, True])
-def test_vmap_over_models(with_grad):
+def test_vmap_over_models(engine, with_grad):
     models, x = [full_lstm() for _ in range(3)], torch.randn(4, 2, 3)
     weights, _ = stack_module_state(models)
     with torch.set_grad_enabled(with_grad):
@@ -139,7 +143,9 @@ def test_jacobians_in_every_mode():
         close(jvp(f, (x,), (tangent,))[1], torch.tensordot(expected, tangent, 3), 1e-4)
 
 
-def test_one_graph_serves_every_length_and_batch():
+@pytest.mark.interpret_every(0)
+def test_one_graph_serves_every_length_and_batch(engine):
+    torch.compiler.reset()
     graphs = []
 
     def compiler(graph, inputs):
@@ -166,7 +172,9 @@ def test_the_default_compiler():
     close(with_gradients(compiled(x, state), inputs), with_gradients(lstm(x, state), inputs))
 
 
-def test_cells_frozen_layers_and_transforms_compile():
+@pytest.mark.interpret_every(0)
+def test_cells_frozen_layers_and_transforms_compile(engine):
+    torch.compiler.reset()
     stack = MultiRNNCell([LSTMBlockCell(4, use_peephole=True, input_size=n) for n in (3, 4)])
     lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
     frozen = freeze(lstm)
@@ -232,20 +240,25 @@ def grad_of_grad(f, x):
     return grad(lambda x: grad(lambda x: f(x).square().sum())(x).square().sum())(x).sum()
 
 
+@pytest.mark.cudnn
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 @pytest.mark.parametrize(
     "loss", [jacobian_penalty, penalty_under_hooks, forward_over_backward, grad_of_grad]
 )
-def test_higher_derivatives_equal_torchs(loss):
+def test_higher_derivatives_equal_torchs(engine, loss):
     ours, x = spread_weights(LSTM(3, 4)), torch.randn(3, 2, 3)
 
     def gradients(lstm, x):
         return torch.autograd.grad(loss(lambda x: lstm(x)[0], x), list(lstm.parameters()))
 
-    close(gradients(ours, x.clone()), gradients(to_torch(ours).double(), x.double()), 1e-4)
+    with torch.device("cpu"):  # cuDNN has none of these
+        expected = gradients(to_torch(ours).cpu().double(), x.cpu().double())
+    close(gradients(ours, x.clone()), expected, 1e-4)
 
 
-def test_vmap_and_per_sample_gradients_compile():
+@pytest.mark.interpret_every(0)
+def test_vmap_and_per_sample_gradients_compile(engine):
+    torch.compiler.reset()
     lstm, xs = LSTM(3, 4), torch.randn(2, 3, 3)
 
     def run(xs):
@@ -256,7 +269,7 @@ def test_vmap_and_per_sample_gradients_compile():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.11's export.load
-def test_an_exported_cell_is_saved_and_loaded_and_refuses_tangents():
+def test_an_exported_cell_is_saved_and_loaded_and_refuses_tangents(engine):
     cell, x, file = LSTMBlockFusedCell(4, input_size=3), torch.randn(5, 2, 3), io.BytesIO()
     torch.export.save(torch.export.export(cell, (x,)), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()

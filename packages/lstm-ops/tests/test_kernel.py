@@ -1,80 +1,24 @@
-"""The native kernel against the plain twin in float64, over shapes, options and thread counts."""
+"""The kernels against the plain twin in float64, over shapes, options and thread counts."""
 
 import random
 
 import pytest
 import torch
 
+from cuda_backends import CUDA_BACKENDS
 from lstm_ops._core import run_layer
 from lstm_ops._packing import pack
-from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
-from support import with_gradients
+from lstm_ops._problem import Operands, Options
+from problems import check_half_precision, random_problem, run
+from support import on_the_twin
 
 
-def random_problem(seed, steps, batch, inputs, units, chance=0.4):
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-
-    def sometimes(value):
-        return value if draw.random() < chance else None
-
-    def strided(*shape, scale=1.0):
-        form = draw.choice(["plain", "plain", "transposed", "gaps"])
-        if form == "transposed":
-            return (torch.randn(shape[::-1]) * scale).permute(*reversed(range(len(shape))))
-        if form == "gaps":
-            return (torch.randn(*shape[:-1], 2 * shape[-1]) * scale)[..., ::2]
-        return torch.randn(shape) * scale
-
-    outputs = sometimes(draw.randint(1, units + 20))
-    projects, outputs = outputs is not None, outputs or units
-    norm = units > 3 and sometimes(True)
-    p = Operands(
-        x=strided(steps, batch, inputs),
-        h0=strided(batch, outputs),
-        c0=strided(batch, units),
-        w_ih=strided(4 * units, inputs, scale=inputs**-0.5),
-        w_hh=strided(4 * units, outputs, scale=outputs**-0.5),
-        w_hr=strided(outputs, units, scale=units**-0.5) if projects else None,
-        b_ih=sometimes(strided(4 * units)),
-        b_hh=sometimes(strided(4 * units)),
-        peephole=sometimes(strided(3, units, scale=0.5)),
-        gate_norm=strided(2, 4 * units, scale=0.5) if norm else None,
-        cell_norm=strided(2, units, scale=0.5) if norm else None,
-        lengths=sometimes(torch.randint(steps + 1, (batch,))),
-        reset=sometimes(torch.rand(steps, batch) < 0.25),
-        dropout=sometimes((torch.rand(batch, outputs) < 0.7) / 0.7),
-        keep_h=sometimes((torch.rand(steps, batch, outputs) < 0.3).float()),
-        keep_c=sometimes(torch.tensor(0.25).expand(steps, batch, units)),
-    )
-    options = Options(
-        reverse=draw.random() < 0.5,
-        tf_order=draw.random() < 0.5,
-        forget_bias=draw.choice([0.0, 1.0]),
-        cell_clip=None if norm else sometimes(0.7),  # a norm over clamped values is ill-conditioned
-        straight_through=draw.random() < 0.5,
-        proj_clip=sometimes(0.4) if projects else None,
-        return_cells=draw.random() < 0.5,
-    )
-    return p, options
-
-
-def run(p, options, dtype=torch.float32):
-    p = Operands(*(t.to(dtype) if t is not None and t.is_floating_point() else t for t in p))
-    leaves = [t if t is None else t.detach().requires_grad_() for t in p[:DIFFERENTIABLE]]
-    results = run_layer(Operands(*leaves, *p[DIFFERENTIABLE:]), options)
-    wanted = results if options.return_cells else results[:3]
-    return with_gradients(wanted, [t for t in leaves if t is not None])
-
-
-def check(p, options, monkeypatch, threads):
+def check(p, options, kernel, threads):
     """Our error against float64 is at most a small multiple of plain torch's."""
     torch.set_num_threads(1)
-    exact = run(p, options, torch.float64)
-    with monkeypatch.context() as patch:
-        patch.setenv("LSTM_OPS_BACKEND", "reference")
-        plain = run(p, options)
-    for count in threads:
+    with on_the_twin():
+        exact, plain = run(p, options, torch.float64), run(p, options)
+    for count in threads[:1] if kernel in CUDA_BACKENDS else threads:
         torch.set_num_threads(count)
         results = run(p, options)
         torch.set_num_threads(1)
@@ -84,13 +28,32 @@ def check(p, options, monkeypatch, threads):
             assert (ours - truth).abs().max() <= allowed, f"result {k}, {count} threads"
 
 
+@pytest.mark.interpret_every(5)
 @pytest.mark.parametrize("seed", range(60))
-def test_any_combination_of_options(native, seed, monkeypatch):
+def test_any_combination_of_options(kernel, seed):
     draw = random.Random(seed)
     shape = [draw.choice(c) for c in ([1, 2, 7], [1, 2, 5, 13], [1, 7, 16, 35], [1, 5, 16, 33, 70])]
-    check(*random_problem(seed, *shape), monkeypatch, threads=[1, 2])
+    check(*random_problem(seed, *shape), kernel, threads=[1, 2])
 
 
+@pytest.mark.cudnn
+@pytest.mark.parametrize("seed", range(8))
+def test_few_options(kernel, seed):
+    """On CUDA these take the one-launch kernel, and with no masks or peepholes cuDNN."""
+    p, options = random_problem(seed, 4, [3, 19][seed % 2], 6, [5, 64, 33][seed % 3], chance=0)
+    full, _ = random_problem(seed, *p.x.shape, p.c0.shape[-1], chance=1)
+    names = random.Random(seed).sample(["b_ih", "b_hh"], seed % 3)
+    names += random.Random(seed).sample(["peephole", "lengths", "reset"], seed % 4)
+    p = p._replace(**{name: getattr(full, name) for name in names})
+    check(p, options._replace(return_cells=False), kernel, threads=[2])
+
+
+@pytest.mark.parametrize(("units", "chance"), [(20, 0), (70, 0), (9, 0.5), (20, 1), (260, 1)])
+def test_float16_is_close_to_float64(kernel, units, chance):
+    check_half_precision(torch.float16, 3, 2, units, chance)
+
+
+@pytest.mark.interpret_every(0)
 @pytest.mark.parametrize(
     "shape",
     [
@@ -105,13 +68,14 @@ def test_any_combination_of_options(native, seed, monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("chance", [0, 0.5, 1])
-def test_every_way_of_dividing_the_work(native, shape, chance, monkeypatch):
+def test_every_way_of_dividing_the_work(kernel, shape, chance):
     p, options = random_problem(sum(shape), *shape, chance=chance)
     # Among this many values, rounding would put some on the other side of a clip.
     options = options._replace(straight_through=True, proj_clip=None)
-    check(p, options, monkeypatch, threads=[1, 2, 3])
+    check(p, options, kernel, threads=[1, 2, 3])
 
 
+@pytest.mark.interpret_every(6)
 @pytest.mark.parametrize("seed", range(6))
 def test_packed_weights_give_the_same_results(backend, seed):
     p, options = random_problem(seed, 3, 5, 21, 37, chance=0.6)
@@ -122,9 +86,10 @@ def test_packed_weights_give_the_same_results(backend, seed):
     torch.testing.assert_close(run_layer(packed, options)[:3], run_layer(p, options)[:3])
 
 
+@pytest.mark.interpret_every(0)
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("units", [40, 170])
-def test_results_repeat_bit_for_bit(native, threads, units):
+def test_results_repeat_bit_for_bit(kernel, threads, units):
     torch.set_num_threads(threads)
     problem = random_problem(0, 12, 20, 30, units, chance=1)
     first = run(*problem)
@@ -171,3 +136,10 @@ def test_nothing_unchecked_reaches_the_pointers(change, message):
     p, options = random_problem(0, 3, 2, 4, 5, chance=0)
     with pytest.raises(ValueError, match=message):
         run_layer(p._replace(**change), options)
+
+
+@pytest.mark.parametrize("name", Operands._fields[1:])
+def test_an_operand_of_the_wrong_size_is_refused(engine, name):
+    p, options = random_problem(0, 3, 2, 4, 5, chance=1)
+    with pytest.raises(ValueError, match=r"must be torch.* of shape .* got torch.* of shape"):
+        run_layer(p._replace(**{name: getattr(p, name)[:-1]}), options)

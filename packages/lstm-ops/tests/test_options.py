@@ -30,6 +30,7 @@ def check_against_loop(lstm, step, x, **call):
     close(with_gradients(actual, inputs), with_gradients(expected, inputs), 1e-4)
 
 
+@pytest.mark.interpret_every(3)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.int64])
 def test_reset_clears_the_state_before_its_step(backend, dtype):
     lstm, reset = spread_weights(LSTM(3, 6)), torch.rand(8, 5) < 0.3
@@ -68,6 +69,7 @@ def test_packed_input_takes_resets_and_returns_cells(backend):
         close((pad_packed_sequence(y)[0], state, pad_packed_sequence(cells)[0]), expected)
 
 
+@pytest.mark.cudnn
 @pytest.mark.parametrize(("steps", "lengths"), [(3, [0, 0]), (0, None)])
 def test_no_steps_return_the_initial_state(backend, steps, lengths):
     lstm = LSTM(3, 4, bidirectional=True)
@@ -114,6 +116,7 @@ def test_recurrent_dropout_keeps_one_mask_for_a_sequence(backend):
     check_against_loop(lstm.eval(), lambda t, x, h, c: torch_step(lstm, x, h, c), x)
 
 
+@pytest.mark.interpret_every(3)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("zoneout", "rates"), [(0.3, (0.3, 0.3)), ((0.2, 0.6), (0.2, 0.6))])
 def test_zoneout_draws_in_training_and_averages_in_eval(backend, training, zoneout, rates):

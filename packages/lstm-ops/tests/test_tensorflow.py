@@ -51,19 +51,39 @@ def by_calling_the_cell(cell, x, state, lengths):
     return dynamic_rnn(cell, x, lengths, state, time_major=True)
 
 
-@pytest.mark.parametrize("drive", [by_dynamic_rnn, by_static_rnn, by_calling_the_cell])
+@pytest.mark.parametrize(
+    ("drive", "dtype"),
+    [
+        (by_dynamic_rnn, torch.float32),
+        (by_dynamic_rnn, torch.float16),
+        pytest.param(by_static_rnn, torch.float32, marks=pytest.mark.interpret_every(0)),
+        pytest.param(by_calling_the_cell, torch.float32, marks=pytest.mark.interpret_every(0)),
+    ],
+)
 @pytest.mark.parametrize("case", CASES)
-def test_recorded_results_and_gradients(backend, case, drive):
+def test_recorded_results_and_gradients(backend, case, drive, dtype):
+    check_recording(case, drive, dtype)
+
+
+@pytest.mark.cudnn(only=True)
+@pytest.mark.parametrize("case", ["basic", "block"])
+def test_recordings_that_cudnn_can_run(cuda_path, case):
+    check_recording(case, by_dynamic_rnn, torch.float32)
+
+
+def check_recording(case, drive, dtype):
+    forward, backward = (3e-6, 1e-5) if dtype is torch.float32 else (5e-3, 2e-2)
     with np.load(FIXTURES / f"{case}.npz") as file:
         config = json.loads(str(file["config"]))
-        data = {name: torch.from_numpy(file[name]) for name in file if name != "config"}
+        data = {name: torch.as_tensor(file[name]) for name in file if name != "config"}
     cell = getattr(lstm_ops, config["cell"])(config["num_units"], **config["options"])
     weights = {k[6:].replace("/", "."): v for k, v in data.items() if k.startswith("param:")}
     cell.load_state_dict(weights)
-    inputs = {name: data[name].requires_grad_() for name in ("x", "c0", "h0")}
+    cell.to(dtype)
+    inputs = {name: data[name].to(dtype).requires_grad_() for name in ("x", "c0", "h0")}
 
-    y, (c, h) = drive(cell, data["x"], (data["c0"], data["h0"]), data.get("lengths"))
-    close([y, c, h], [data["y"], data["c"], data["h"]], 3e-6)
+    y, (c, h) = drive(cell, inputs["x"], (inputs["c0"], inputs["h0"]), data.get("lengths"))
+    close([y, c, h], [data["y"], data["c"], data["h"]], forward)
 
     ((y * data["dy"]).sum() + (c * data["dc"]).sum() + (h * data["dh"]).sum()).backward()
     grads = {
@@ -71,7 +91,7 @@ def test_recorded_results_and_gradients(backend, case, drive):
         for name, value in (inputs | dict(cell.named_parameters())).items()
     }
     expected = {name: value for name, value in data.items() if name.startswith("grad:")}
-    torch.testing.assert_close(grads, expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(grads, expected, rtol=backward, atol=backward, check_dtype=False)
 
 
 def test_recorded_stack(backend):
@@ -80,7 +100,7 @@ def test_recorded_stack(backend):
         load_tf_variables(stack, variables)
         assert set(tf_variables(stack)) == set(variables)
     with np.load(FIXTURES / "stack_run.npz") as run:
-        close(dynamic_rnn(stack, torch.from_numpy(run["x"]))[0], torch.from_numpy(run["y"]), 2e-6)
+        close(dynamic_rnn(stack, torch.as_tensor(run["x"]))[0], torch.from_numpy(run["y"]), 2e-6)
 
 
 @pytest.mark.parametrize("make", [LSTMBlockCell, BasicLSTMCell, LSTMCell])
@@ -110,6 +130,7 @@ def test_compatible_names():
         assert shapes(make(10, input_size=5, **{option: True}), "peephole") == peephole
 
 
+@pytest.mark.cudnn
 def test_one_cell_takes_any_number_of_steps_and_rows(backend):
     cell = LSTMBlockCell(7)
     for steps, batch in ((5, 4), (1, 9), (0, 2), (3, 0)):
@@ -138,6 +159,7 @@ def test_a_step_of_a_block_stack_equals_the_plain_cells(backend, initializer, pe
     close(block(x, (states[:2], states[2:])), plain(x.double(), (wide[:2], wide[2:])), 1e-6)
 
 
+@pytest.mark.interpret_every(5)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float16, 8e-3)])
 @pytest.mark.parametrize(("peepholes", "clip"), [(False, None), (True, None), (True, 0.5)])
 def test_the_fused_cell_equals_lstm_cell(backend, initializer, dtype, tolerance, peepholes, clip):
@@ -159,6 +181,7 @@ def test_the_fused_cell_equals_lstm_cell(backend, initializer, dtype, tolerance,
         )
 
 
+@pytest.mark.interpret_every(2)
 def test_one_call_with_lengths_equals_single_steps(backend, initializer):
     cell = LSTMBlockFusedCell(5, cell_clip=0, initializer=initializer)
     x, lengths = torch.randn(6, 3, 4, requires_grad=True), torch.tensor([3, 4, 5])

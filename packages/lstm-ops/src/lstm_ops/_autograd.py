@@ -4,15 +4,15 @@ The backward pass is itself a `Function`, so `create_graph=True` (which `torch.f
 sets) is as fast as without, until the gradient is differentiated in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lstm_ops import _compat, _ops, _twin
-from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
+from lstm_ops import _compat, _ops, _twin_gradients
+from lstm_ops._problem import DIFFERENTIABLE
 
 _MASKS = _ops.OPERANDS - DIFFERENTIABLE
 _COTANGENTS = 4
@@ -57,7 +57,7 @@ class Layer(torch.autograd.Function):
         elif _compat.in_forward_mode() or (
             torch.is_grad_enabled() and any(map(_compat.is_batched_gradient, cotangents))
         ):
-            results = _twin_gradients(ctx.options, needs, *operands, *cotangents)
+            results = _twin_gradients.of_layer(ctx.options, needs, *operands, *cotangents)
         elif torch.is_grad_enabled():
             results = _LayerGradient.apply(*args, *needs)
         else:
@@ -85,8 +85,8 @@ class _LayerGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
         first = len(wanted) - DIFFERENTIABLE - _COTANGENTS
-        second = _pull_back(
-            partial(_twin_gradients, ctx.options, ctx.needs),
+        second = _twin_gradients.pull_back(
+            partial(_twin_gradients.of_layer, ctx.options, ctx.needs),
             ctx.saved_tensors,
             [*wanted[:DIFFERENTIABLE], *[False] * _MASKS, *wanted[first:][:_COTANGENTS]],
             [grad if need else None for grad, need in zip(grads, ctx.needs, strict=True)],
@@ -97,57 +97,6 @@ class _LayerGradient(torch.autograd.Function):
             *second[_ops.OPERANDS :],
             *[None] * DIFFERENTIABLE,
         )
-
-
-def _twin_gradients(options: Options, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
-    """What `_ops.backward` gives for the operands and cotangents in `args`, but differentiable."""
-    with torch.autocast("cpu", enabled=False):
-        return _pull_back(
-            lambda *operands: _twin.run(Operands(*operands), options),
-            args[: _ops.OPERANDS],
-            [*needs, *[False] * _MASKS],
-            args[_ops.OPERANDS :],
-        )[:DIFFERENTIABLE]
-
-
-def _pull_back(
-    function: Callable[..., Sequence[Any]],
-    inputs: Sequence[Any],
-    needs: Sequence[bool],
-    cotangents: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """The gradient of each input that needs one, given those of some of the function's results."""
-    places = [k for k, need in enumerate(needs) if need]
-    given = {k: cotangent for k, cotangent in enumerate(cotangents) if cotangent is not None}
-
-    def restricted(*values: Tensor) -> dict[int, Tensor]:
-        chosen = dict(zip(places, values, strict=True))
-        results = function(*(chosen.get(k, value) for k, value in enumerate(inputs)))
-        return {k: results[k] for k in given}
-
-    if not places or not given:
-        return [None] * len(inputs)
-    values = [inputs[k] for k in places]
-    if _compat.in_transform():
-        grads = torch.func.vjp(restricted, *values)[1](given)
-    else:  # torch.func refuses to run under saved-tensor hooks
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # An alias each, so that no input's gradient includes what flows through another.
-            values = [
-                v.view_as(v) if v.requires_grad else v.detach().requires_grad_() for v in values
-            ]
-            results = {k: r for k, r in restricted(*values).items() if r.requires_grad}
-        grads = torch.autograd.grad(
-            list(results.values()),
-            values,
-            [given[k] for k in results],
-            retain_graph=True,
-            create_graph=create_graph,
-            materialize_grads=True,
-        )
-    found = dict(zip(places, grads, strict=True))
-    return [found.get(k) for k in range(len(inputs))]
 
 
 _ops.forward.register_autograd(Layer.backward, setup_context=Layer.setup_context)

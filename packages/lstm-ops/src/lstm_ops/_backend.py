@@ -1,4 +1,4 @@
-"""Which implementation runs float32 work on the CPU."""
+"""Which implementation runs the work."""
 
 import os
 import warnings
@@ -16,10 +16,15 @@ else:
 
 
 def backend() -> str:
-    """Returns "avx512", "avx2", "baseline" or "reference". `LSTM_OPS_BACKEND` forces one."""
+    """Returns "avx512", "avx2", "baseline" or "reference": what runs on the CPU.
+
+    `LSTM_OPS_BACKEND` forces one. Under `TRITON_INTERPRET=1` it may also be "triton".
+    """
     forced = os.environ.get("LSTM_OPS_BACKEND")
     if forced:
         if forced != "reference" and forced not in NATIVE:
+            if forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+                return forced
             raise ValueError(
                 f"LSTM_OPS_BACKEND must be one of {[*NATIVE, 'reference']} on this machine, "
                 f"got {forced!r}"
@@ -35,3 +40,10 @@ def backend() -> str:
             stacklevel=2,
         )
     return "reference"
+
+
+def device_backend(tensor: torch.Tensor) -> str:
+    """For a tensor that is not on the CPU: "triton", which includes cuDNN, or "reference"."""
+    on_nvidia = tensor.is_cuda and torch.version.hip is None
+    forced = os.environ.get("LSTM_OPS_BACKEND")
+    return "triton" if on_nvidia and forced != "reference" else "reference"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lstm_ops import _compat
+from lstm_ops._transfer import to_device
 
 Lengths: TypeAlias = Tensor | Sequence[int]
 
@@ -87,7 +88,7 @@ def lengths(name: str, value: Lengths | None, x: Tensor) -> Tensor | None:
         for length in given.tolist():
             if not 0 <= length <= steps:
                 raise ValueError(f"{name} must be within 0..{steps}, the steps given, got {length}")
-    return given.to(x.device)
+    return to_device(given, x.device)
 
 
 def mask(name: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -101,7 +102,7 @@ def mask(name: str, value: Any, shape: Sequence[int], device: torch.device) -> T
     flags = given.bool()
     if flags is not given and _readable(given) and (stray := given[given != flags]).numel():
         raise ValueError(f"{name} must hold only 0 and 1, got {stray[0].item()}")
-    return flags.to(device)
+    return to_device(flags, device)
 
 
 def _as_tensor(name: str, value: Any, expected: str = "a tensor, an array or a list") -> Tensor:
@@ -109,7 +110,7 @@ def _as_tensor(name: str, value: Any, expected: str = "a tensor, an array or a l
         return value
     try:
         # torch refuses an array with negative strides, and its copy has none.
-        return torch.tensor(value.copy() if hasattr(value, "strides") else value)
+        return torch.tensor(value.copy() if hasattr(value, "strides") else value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must be {expected}, got {reprlib.repr(value)}") from None
 

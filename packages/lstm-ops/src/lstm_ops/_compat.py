@@ -12,6 +12,12 @@ from torch.utils import _pytree
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
+# What `nn.LSTM` and its backward node call on CUDA.
+CUDNN_LSTM = 2
+cudnn_flatten: Callable[..., Tensor] = torch._cudnn_rnn_flatten_weight
+cudnn_forward: Callable[..., tuple[Tensor, ...]] = torch._cudnn_rnn
+cudnn_backward: Callable[..., tuple[Any, ...]] = torch.ops.aten._cudnn_rnn_backward.default
+
 
 def in_transform() -> bool:
     """Whether a `torch.func` transform is running."""
@@ -27,19 +33,19 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
-def _constant_when_compiled(function: _Function) -> _Function:
+def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def in_onnx_export() -> bool:
     """Dynamo folds torch's own to False, which lets the exporter's second try past a refusal."""
     return torch.onnx.is_in_onnx_export()
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def in_transform_of(kind: str) -> bool:
     """Whether a "Vmap" or a "Grad" is among the running transforms."""
     return any(level.key().name == kind for level in _functorch.get_interpreter_stack() or ())
@@ -48,6 +54,11 @@ def in_transform_of(kind: str) -> bool:
 def is_batched_gradient(tensor: Tensor | None) -> bool:
     """Whether this is from `is_grads_batched`, whose tensors a `Function` takes for constants."""
     return tensor is not None and _functorch.is_legacy_batchedtensor(tensor)
+
+
+def graph_is_kept() -> bool:
+    """Whether the backward pass that is running has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def register_for_export(named_tuple: type, name: str) -> None:

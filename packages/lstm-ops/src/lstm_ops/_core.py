@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lstm_ops import _autograd, _compat, _native, _onnx, _ops, _twin
-from lstm_ops._backend import backend
+from lstm_ops._backend import backend, device_backend
+from lstm_ops._cuda import route
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options, Results
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -15,21 +16,25 @@ _HALVES = (torch.float16, torch.bfloat16)
 def run_layer(
     p: Operands, options: Options, activation: Callable[[Tensor], Tensor] | None = None
 ) -> Results:
-    """One direction of one layer. Half precision is computed, and returned, in float32."""
+    """One direction of one layer. Half precision may be returned in float32."""
+    name = backend() if p.x.is_cpu else device_backend(p.x)
+    if name == "triton":
+        if activation is None and (on_cuda := route.run_layer(p, options)) is not None:
+            return on_cuda
+        name = "reference"
     if not (p.x.dtype is p.w_ih.dtype is p.h0.dtype is p.c0.dtype is torch.float32):
         p = Operands._make(t.float() if t is not None and t.dtype in _HALVES else t for t in p)
     plain = _compat.are_plain(p)
     if not plain and _compat.is_traced() and _compat.in_onnx_export():
         return _onnx.export_layer(p, options, activation)
 
-    fits_kernel = p.x.is_cpu and p.x.dtype is torch.float32 and activation is None
+    fits_kernel = p.x.dtype is torch.float32 and activation is None
     # `torch.func.grad` needs a `Function`. Dynamo cannot map one, and under `grad` it gives one's
     # second derivatives (in torch 2.11, first ones too) as zeros.
     compiled = not plain and torch.compiler.is_compiling()
     if _compat.in_forward_mode() or (compiled and _compat.in_transform_of("Grad")):
         fits_kernel = False
-    name = backend() if fits_kernel else "reference"
-    if name == "reference":
+    if name == "reference" or not fits_kernel:
         if not _autocasts(p.x):
             return _twin.run(p, options, activation or torch.tanh)
         with torch.autocast(p.x.device.type, enabled=False):

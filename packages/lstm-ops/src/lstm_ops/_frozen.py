@@ -45,13 +45,16 @@ class FrozenLSTM(LayerStack):
         """A snapshot stays in evaluation mode, also inside a model that trains."""
         return self
 
-    def _layers(self, x: Tensor, h0: Tensor, c0: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _initial_state(
+        self, hx: Any, x: Tensor, batched: bool, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        h0, c0 = super()._initial_state(hx, x, batched, weight)
         if torch.is_grad_enabled() and (x.requires_grad or h0.requires_grad or c0.requires_grad):
             raise ValueError(
                 "a frozen LSTM has no gradient, but its input or state requires one; "
                 "call it under torch.no_grad(), or use the LSTM that it was made from"
             )
-        return super()._layers(x, h0, c0, *args, **kwargs)
+        return h0, c0
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +72,12 @@ class LSTM(LayerStack):
             )
         self._add_parameters(device, dtype)
         self.reset_parameters()
+        self.flatten_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.flatten_parameters()
+        return self
 
     def _add_parameters(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
         units, outputs = self.hidden_size, self.proj_size or self.hidden_size

@@ -1,4 +1,4 @@
-"""The kernel as two opaque operators, for compilers, exporters and `vmap`.
+"""The kernels as two opaque operators, for compilers, exporters and `vmap`.
 
 Arguments are flat. `forward` takes `Operands`, `Options` and `save`. `backward` takes `Operands`,
 `Options`, the records, the four cotangents, and which operands need a gradient. Exported programs
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from lstm_ops import _compat, _native
 from lstm_ops._backend import NATIVE, backend
+from lstm_ops._cuda import layer as cuda_layer
+from lstm_ops._cuda import operands as cuda_operands
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options
 
 # `_native.Outputs`, with [T, B, 0] for what was not asked for.
@@ -33,7 +35,9 @@ def split(args: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:
     return Operands(*args[:OPERANDS]), Options(*args[OPERANDS:_PROBLEM]), args[_PROBLEM:]
 
 
-def _instruction_set() -> str:
+def _backend_for(x: Tensor) -> str:
+    if not x.is_cpu:
+        return "triton"
     if not NATIVE:
         raise RuntimeError(
             "this program was traced with lstm-ops' native kernel, which is not installed here; "
@@ -45,14 +49,23 @@ def _instruction_set() -> str:
 
 def run_forward(*args: Any) -> Outputs:
     p, options, (save,) = split(args)
-    y, h, c, *optional = _native.forward(_instruction_set(), p, options, save)
-    cells, records = (y.new_empty(*y.shape[:2], 0) if t is None else t for t in optional)
+    name = _backend_for(p.x)
+    if name == "triton":
+        y, h, c, cells, records = cuda_layer.forward(p, options, save)
+    else:
+        y, h, c, cells, records = _native.forward(name, p, options, save)
+    if cells is None:
+        cells = y.new_empty(*y.shape[:2], 0)
+    if records is None:
+        records = y.new_empty(*y.shape[:2], 0, dtype=torch.float32)
     return y, h, c, cells, records
 
 
 def run_backward(*args: Any) -> tuple[Tensor, ...]:
     p, options, (records, *cotangents, needs) = split(args)
-    name = _instruction_set()
+    name = _backend_for(p.x)
+    if name == "triton":
+        return tuple(cuda_layer.backward(p, options, records, cotangents, needs))
     if records.shape[-1] == 0:  # the program was exported without gradients in mind
         records = _native.forward(name, p, options, True)[-1]
     return tuple(_native.backward(name, p, options, records, cotangents, needs))
@@ -65,20 +78,23 @@ def _forward_operator(*args: Any) -> Outputs:
         )
     outputs = run_forward(*args)
     lengths, records = split(args)[0].lengths, outputs[-1]
-    if lengths is not None and records.numel():  # an output may not depend on what memory held
-        records[torch.arange(len(records))[:, None] >= lengths] = 0
+    # An output may not depend on what memory held. Only the native kernel leaves gaps.
+    if lengths is not None and records.numel() and _backend_for(records) != "triton":
+        records[torch.arange(len(records), device="cpu")[:, None] >= lengths] = 0
     return outputs
 
 
 def _fake_forward(*args: Any) -> Outputs:
     p, options, (save,) = split(args)
     new, outer = p.x.new_empty, p.x.shape[:2]
+    native = p.x.is_cpu and backend() != "triton"
+    width = (_native.record_width if native else cuda_operands.record_width)(p)
     return (
         new(*outer, p.h0.shape[-1]),
         new(p.h0.shape),
         new(p.c0.shape),
         new(*outer, p.c0.shape[-1] if options.return_cells else 0),
-        new(*outer, _native.record_width(p) if save else 0),
+        new(*outer, width if save else 0, dtype=torch.float32),
     )
 
 
@@ -90,14 +106,14 @@ forward = torch.library.custom_op(
     "lstm_ops::forward",
     _forward_operator,
     mutates_args=(),
-    device_types="cpu",
+    device_types=("cpu", "cuda"),
     schema=f"({_PROBLEM_SCHEMA}, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 backward = torch.library.custom_op(
     "lstm_ops::backward",
     run_backward,
     mutates_args=(),
-    device_types="cpu",
+    device_types=("cpu", "cuda"),
     schema=f"({_PROBLEM_SCHEMA}, Tensor records, Tensor? dy, Tensor? dh, Tensor? dc, "
     f"Tensor? dcells, bool[] needs) -> ({', '.join(['Tensor'] * DIFFERENTIABLE)})",
 )

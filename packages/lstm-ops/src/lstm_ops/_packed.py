@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lstm_ops._transfer import to_device
+
 
 class Packing:
     """One scatter or gather each way, where torch's own helpers copy step by step."""
@@ -12,10 +14,14 @@ class Packing:
         self._packed = packed
         sizes, device = packed.batch_sizes, packed.data.device
         self._steps, self._batch = len(sizes), int(sizes[0])
-        time, rank = (torch.arange(self._batch) < sizes[:, None]).nonzero().to(device).unbind(1)
+        # The sizes are on the CPU, and counting there spares the host a wait for the device.
+        running = torch.arange(self._batch, device="cpu") < sizes[:, None]
+        time, rank = to_device(running.nonzero(), device).unbind(1)
         row = rank if packed.sorted_indices is None else packed.sorted_indices[rank]
         self._places = time * self._batch + row
-        self.lengths = row.bincount(minlength=self._batch)
+        lengths = to_device(running.sum(0), device)
+        ranks = packed.unsorted_indices
+        self.lengths = lengths if ranks is None else lengths[ranks]
 
     def pad(self, data: Tensor) -> Tensor:
         flat = data.new_zeros(self._steps * self._batch, *data.shape[1:])

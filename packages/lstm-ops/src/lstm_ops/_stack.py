@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ops import _checks, _fork
 from lstm_ops._core import result_dtype, run_layer
+from lstm_ops._cuda import cudnn_stack
 from lstm_ops._packed import Packing
 from lstm_ops._problem import Operands, Options, Results, Weights
 
@@ -76,6 +77,9 @@ class LayerStack(nn.Module):
                 f"got shape {list(data.shape)}"
             )
         if isinstance(input, PackedSequence):
+            plain = lengths is None and reset is None and not return_cells
+            if data.is_cuda and plain and (results := self._packed_on_cudnn(input, hx)):
+                return results
             packing, reset = _unpack(input, lengths, reset)
             x, lengths = packing.pad(data), packing.lengths
         else:
@@ -106,7 +110,12 @@ class LayerStack(nn.Module):
         return (as_input(y), state) if cells is None else (as_input(y), state, as_input(cells))
 
     def flatten_parameters(self) -> None:
-        """Does nothing: the kernel reads the weights where they are. `nn.LSTM`'s callers use it."""
+        """On CUDA, moves the weights into the one buffer that cuDNN reads, as `nn.LSTM` does.
+
+        Construction and `to` do it already. Weights that lie elsewhere are copied in each call.
+        """
+        if any(own is not None and own.is_cuda for own in self._parameters.values()):
+            cudnn_stack.flatten(self, [self._weights(index) for index in range(len(self._names))])
 
     def extra_repr(self) -> str:
         changed = [
@@ -144,6 +153,24 @@ class LayerStack(nn.Module):
                 result_dtype(name, state, weight)
         return (h, c) if batched else (h.unsqueeze(1), c.unsqueeze(1))
 
+    def _packed_on_cudnn(self, input: PackedSequence, hx: Any) -> Any:
+        """`forward`'s results without padding the rows, or None if cuDNN does not take them."""
+        data, batch_sizes, rows, ranks = input
+        if data.ndim != 2:
+            return None
+        weights = [self._weights(index) for index in range(len(self._names))]
+        result_dtype("input", data, weights[0].w_ih)
+        h, c = self._initial_state(hx, data[None, : int(batch_sizes[0])], True, weights[0].w_ih)
+        if hx is not None and rows is not None:
+            h, c = h.index_select(1, rows), c.index_select(1, rows)
+        results = cudnn_stack.run(self, weights, data, h, c, batch_sizes)
+        if results is None:
+            return None
+        y, h, c = results
+        if ranks is not None:
+            h, c = h.index_select(1, ranks), c.index_select(1, ranks)
+        return PackedSequence(y, batch_sizes, rows, ranks), (h, c)
+
     def _layers(
         self,
         x: Tensor,
@@ -155,6 +182,10 @@ class LayerStack(nn.Module):
         return_cells: bool,
         packing: Packing | None,
     ) -> Results:
+        if x.is_cuda and lengths is None and reset is None and not return_cells:
+            whole = cudnn_stack.run(self, weights, x, h0, c0)
+            if whole is not None:
+                return whole[0], whole[1], whole[2], None
         directions = (False, True) if self.bidirectional else (False,)
         h0s, c0s = ((h0,), (c0,)) if len(weights) == 1 else (h0.split(1), c0.split(1))
         hs: list[Tensor] = []
@@ -214,7 +245,10 @@ def _unpack(input: PackedSequence, lengths: Any, reset: Any) -> tuple[Packing, T
     packing = Packing(input)
     if isinstance(reset, PackedSequence):  # which may order rows of equal length differently
         other = Packing(reset)
-        if not torch.equal(other.lengths, packing.lengths):
+        # Which row has which length is known only on the device, and is not waited for.
+        if not torch.equal(reset.batch_sizes, input.batch_sizes) or (
+            input.data.is_cpu and not torch.equal(other.lengths.cpu(), packing.lengths)
+        ):
             raise ValueError(
                 f"reset must have the input's lengths, {packing.lengths.tolist()}, "
                 f"got {other.lengths.tolist()}"

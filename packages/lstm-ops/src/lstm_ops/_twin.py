@@ -59,6 +59,16 @@ def run(
     return over_time(ys, outputs), h.reshape(p.h0.shape), c.reshape(p.c0.shape), all_cells
 
 
+def run_widened(p: Operands, options: Options) -> Results:
+    """`run` in float32 or better, whatever autocast says, with results in x's dtype."""
+    dtype = p.x.dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    p = Operands._make(t.to(wide) if t is not None and t.dtype is dtype else t for t in p)
+    with torch.autocast(p.x.device.type, enabled=False):
+        y, h, c, cells = run(p, options)
+    return y.to(dtype), h.to(dtype), c.to(dtype), None if cells is None else cells.to(dtype)
+
+
 def _step(
     p: Operands,
     options: Options,

@@ -1,0 +1,178 @@
+"""lstm-ops on a GPU against cuDNN and a loop over `nn.LSTMCell`, beside the targets for an H100.
+
+    python packages/lstm-ops/benchmarks/gpu.py [--json PATH] [--device cpu --quick]
+
+Contenders take turns in short bursts. Times are medians of wall time, the host's share included.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import lstm_ops
+
+BATCHES = (1, 8, 13, 32, 67, 128)  # TensorFlow's grid, at 40 steps
+UNITS = (128, 250, 512, 650, 1024, 1350)
+STACK_UNITS = (128, 512, 1024)  # and its stacks: 4 layers, B=64, T=50
+LOOP_BATCHES = (8, 32, 128)
+LOOP_UNITS = (32, 64, 128, 256, 512)
+DTYPES = ("float32", "float16")
+ROUNDS = 5  # at least, and more until a case has had RACE_S
+RACE_S = 0.3
+BURST = 4  # calls between two waits for the device
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str  # "forward", or forward and backward: "train", "resets" or "peepholes"
+    dtype: str
+    batch: int
+    units: int
+    steps: int = 40
+    layers: int = 1
+
+    @property
+    def plain(self) -> bool:
+        return self.work in ("forward", "train")
+
+    @property
+    def target(self) -> float:
+        return 0.95 if self.plain else 8.0 if self.units <= 64 else 2.0
+
+
+def cases(quick: bool) -> Iterator[Case]:
+    if quick:
+        for work in ("forward", "train", "resets", "peepholes"):
+            yield Case(work, "float32", 2, 8, steps=3, layers=1 + (work == "train"))
+        return
+    for work, dtype in itertools.product(("forward", "train"), DTYPES):
+        yield from (Case(work, dtype, *shape) for shape in itertools.product(BATCHES, UNITS))
+        yield from (Case(work, dtype, 64, units, 50, 4) for units in STACK_UNITS)
+    for work, *shape in itertools.product(("resets", "peepholes"), LOOP_BATCHES, LOOP_UNITS):
+        yield Case(work, "float32", *shape)
+
+
+def cell_loop(cell: nn.LSTMCell, x: Tensor, keeps: tuple[Tensor, ...] | None) -> Tensor:
+    h = c = x.new_zeros(x.shape[1], cell.hidden_size)
+    outputs = []
+    for t, step in enumerate(x.unbind()):
+        h, c = cell(step, (h, c) if keeps is None else (h * keeps[t], c * keeps[t]))
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def contenders(case: Case, device: torch.device) -> list[Call]:
+    """Ours and the peer, on the same weights and known to agree."""
+    where = {"device": device, "dtype": getattr(torch, case.dtype)}
+    sizes = (case.units, case.units, case.layers)
+    ours = lstm_ops.LSTM(*sizes, peephole=case.work == "peepholes", **where)
+    peer = nn.LSTM(*sizes, **where) if case.plain else nn.LSTMCell(*sizes[:2], **where)
+    with torch.no_grad():
+        for theirs, own in zip(peer.parameters(), itertools.chain(*ours.all_weights), strict=True):
+            theirs.copy_(own)
+        if ours.peephole:  # the loop has none, and zeros take our kernels as long as any values
+            ours.peephole_l0.zero_()
+    x = torch.randn(case.steps, case.batch, case.units, requires_grad=True, **where)
+    reset = keeps = None
+    if case.work == "resets":
+        reset = torch.rand(case.steps, case.batch, device=device) < 0.05
+        keeps = (~reset).to(x.dtype)[..., None].unbind()
+    forwards = [
+        lambda: ours(x, reset=reset)[0],
+        (lambda: peer(x)[0]) if case.plain else (lambda: cell_loop(peer, x, keeps)),
+    ]
+    with torch.no_grad():
+        torch.testing.assert_close(forwards[0](), forwards[1](), rtol=0, atol=5e-3)
+    if case.work == "forward":
+        return [torch.no_grad()(forward) for forward in forwards]
+    dy = torch.randn_like(x)
+
+    def training(forward: Callable[[], Tensor], module: nn.Module) -> Call:
+        inputs = [x, *module.parameters()]
+        return lambda: torch.autograd.grad(forward(), inputs, dy)
+
+    return [training(forwards[0], ours), training(forwards[1], peer)]
+
+
+def race(calls: list[Call], device: torch.device, race_s: float) -> list[float]:
+    """Each call's median seconds."""
+
+    def burst(call: Call) -> float:
+        start = time.perf_counter()
+        for _ in range(BURST):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) / BURST
+
+    for call in calls:
+        burst(call)  # compiles, and fills the allocator's cache
+    rounds, end = [], time.perf_counter() + race_s
+    while len(rounds) < ROUNDS or time.perf_counter() < end:
+        rounds.append([burst(call) for call in calls])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def measure(case: Case, device: torch.device, race_s: float) -> dict[str, object]:
+    ours_s, peer_s = race(contenders(case, device), device, race_s)
+    ratio = peer_s / ours_s
+    return asdict(case) | {
+        "peer": "nn.LSTM" if case.plain else "a loop over nn.LSTMCell",
+        "ours_ms": ours_s * 1e3,
+        "peer_ms": peer_s * 1e3,
+        "ratio": ratio,
+        "target": case.target,
+        "met": ratio >= case.target,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--quick", action="store_true", help="tiny shapes, to try the script")
+    parser.add_argument("--json", type=Path, metavar="PATH", help="where to write the results")
+    args = parser.parse_args()
+    on_gpu = args.device.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("--device cuda needs an NVIDIA GPU; try --device cpu --quick")
+    warnings.filterwarnings("error", "lstm-ops could not run")  # never time the fallback
+    torch.manual_seed(0)
+
+    results = []
+    report = {
+        "device": torch.cuda.get_device_name(args.device) if on_gpu else str(args.device),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+        "tf32": {
+            "cudnn": torch.backends.cudnn.allow_tf32,
+            "matmul": torch.backends.cuda.matmul.allow_tf32,
+        },
+        "results": results,
+    }
+    print(f"{report['device']}, torch {torch.__version__}")
+    for case in cases(args.quick):
+        row = measure(case, args.device, 0 if args.quick else RACE_S)
+        results.append(row)
+        print(
+            "{work:9} {dtype} B={batch:<3} H={units:<4} layers={layers} {ours_ms:8.3f} ms "
+            "{ratio:6.2f}x {peer} (target {target:g}x)".format(**row),
+            flush=True,
+        )
+        if args.json:  # after every case, so that a run cut short leaves what it had
+            args.json.write_text(json.dumps(report, indent=1))
+    print(f"{sum(row['met'] for row in results)} of {len(results)} cases meet their target")
+
+
+if __name__ == "__main__":
+    main()

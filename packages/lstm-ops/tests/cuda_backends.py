@@ -1,0 +1,67 @@
+"""The four ways in which the suite runs the CUDA path."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+import cudnn_stand_in
+import lstm_ops
+from lstm_ops._cuda import cudnn
+
+
+@contextmanager
+def on_gpu(monkeypatch, with_cudnn):
+    assert torch.cuda.is_available(), "this test needs an NVIDIA GPU"
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", with_cudnn)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.device("cuda"):
+        yield
+
+
+@contextmanager
+def interpreted(monkeypatch):
+    monkeypatch.setenv("LSTM_OPS_BACKEND", "triton")
+    assert lstm_ops.backend() == "triton"
+    _patch_the_language_once(monkeypatch)
+    with np.errstate(all="ignore"):  # a GPU overflows to infinity without a word
+        yield
+
+
+@contextmanager
+def with_stand_in(monkeypatch):
+    """CPU tensors claim to be on CUDA, and torch's cuDNN operators get CPU implementations."""
+    cudnn_stand_in.install()
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
+    monkeypatch.setattr(cudnn, "_supports", lambda dtype, device: True)
+    with interpreted(monkeypatch):
+        yield
+
+
+CUDA_BACKENDS = {
+    "cuda": partial(on_gpu, with_cudnn=False),
+    "cudnn": partial(on_gpu, with_cudnn=True),
+    "triton": interpreted,
+    "stand-in": with_stand_in,
+}
+
+_called = set()
+
+
+def _patch_the_language_once(monkeypatch):
+    """The interpreter patches `triton.language` anew in every call of a device function.
+
+    That is most of its time, and the launch has done it already.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patching = InterpretedFunction.__call__
+
+    def call(self, *args, **kwargs):
+        if self in _called:
+            return self.rewrite()(*args, **kwargs)
+        _called.add(self)
+        return patching(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
