@@ -3,7 +3,7 @@ project(param_store LANGUAGES NONE)
 
 # The build backend sets CXX to the compiler that built Python, which may not be the one here.
 if("$ENV{CXX}" MATCHES "^([^/ ]+)( |$)")
-  find_program(NAMED_COMPILER "${CMAKE_MATCH_1}")
+  find_program(NAMED_COMPILER "${CMAKE_MATCH_1}" PATHS ENV PATH NO_DEFAULT_PATH)
   if(NOT NAMED_COMPILER)
     unset(ENV{CXX})
   endif()
