@@ -1,5 +1,6 @@
 """The four ways in which the suite runs the CUDA path."""
 
+import dataclasses
 from contextlib import contextmanager
 from functools import partial
 
@@ -24,7 +25,8 @@ def on_gpu(monkeypatch, with_cudnn):
 def interpreted(monkeypatch):
     monkeypatch.setenv("LSTM_OPS_BACKEND", "triton")
     assert lstm_ops.backend() == "triton"
-    _patch_the_language_once(monkeypatch)
+    _spare_the_interpreter(monkeypatch)
+    torch.set_num_threads(1)  # idle threads would spin while the interpreter works
     with np.errstate(all="ignore"):  # a GPU overflows to infinity without a word
         yield
 
@@ -49,12 +51,16 @@ CUDA_BACKENDS = {
 _called = set()
 
 
-def _patch_the_language_once(monkeypatch):
+def _spare_the_interpreter(monkeypatch):
     """The interpreter patches `triton.language` anew in every call of a device function.
 
-    That is most of its time, and the launch has done it already.
+    That is most of its time, and the launch has done it already. It also works out checks for
+    overflow, which only its debug mode looks at.
     """
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
 
     patching = InterpretedFunction.__call__
 

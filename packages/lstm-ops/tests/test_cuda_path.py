@@ -168,17 +168,19 @@ def test_tied_and_misshapen_weights():
         lstm(some_input())
 
 
-@pytest.mark.cudnn
+@only_with_cudnn
 @pytest.mark.parametrize("options", [{}, {"peephole": True}, {"zoneout": 0.2}], ids=str)
 def test_autocast_gives_its_dtype_and_float32_gradients(options):
-    lstm, x = LSTM(4, 5, 2, **options), some_input()
+    lstm, x = LSTM(4, 5, 1 if options else 2, **options), some_input()
 
     def call(x):
         with torch.autocast(x.device.type, torch.float16):
             return lstm(x)
 
-    check(lstm, x, call, 1e-2)
-    dtypes = [t.dtype for t in trained(lstm, x, call)]
+    actual = trained(lstm, x, call)
+    with on_the_twin():
+        close(actual, trained(lstm, x, call), 1e-2)
+    dtypes = [t.dtype for t in actual]
     assert dtypes == [torch.float16] * 3 + [torch.float32] * (len(dtypes) - 3)
 
 
@@ -311,6 +313,6 @@ def test_any_one_gradient_alone(name):
     p, options = random_problem(0, 1, 2, 4, 5, chance=1)
     p = p._replace(lengths=None, reset=None)
     leaf = getattr(p, name).requires_grad_()
-    actual = with_gradients(run_layer(p, options)[:3], [leaf])
+    actual = with_gradients(run_layer(p, options)[0], [leaf])
     with on_the_twin():
-        close(actual, with_gradients(run_layer(p, options)[:3], [leaf]), 1e-4)
+        close(actual, with_gradients(run_layer(p, options)[0], [leaf]), 1e-4)

@@ -273,6 +273,6 @@ def test_an_exported_cell_is_saved_and_loaded_and_refuses_tangents(engine):
     cell, x, file = LSTMBlockFusedCell(4, input_size=3), torch.randn(5, 2, 3), io.BytesIO()
     torch.export.save(torch.export.export(cell, (x,)), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
-    close(loaded(x), cell(x), 0)
+    close(loaded(x), cell(x), 1e-6 if engine == "cuda" else 0)  # there it is exported for cuDNN
     with pytest.raises(RuntimeError, match="no forward-mode derivative"), torch.no_grad():
         jvp(lambda x: loaded(x)[0], (x,), (x,))

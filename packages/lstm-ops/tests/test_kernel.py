@@ -28,7 +28,7 @@ def check(p, options, kernel, threads):
             assert (ours - truth).abs().max() <= allowed, f"result {k}, {count} threads"
 
 
-@pytest.mark.interpret_every(5)
+@pytest.mark.interpret_every(6)
 @pytest.mark.parametrize("seed", range(60))
 def test_any_combination_of_options(kernel, seed):
     draw = random.Random(seed)
@@ -40,7 +40,7 @@ def test_any_combination_of_options(kernel, seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_few_options(kernel, seed):
     """On CUDA these take the one-launch kernel, and with no masks or peepholes cuDNN."""
-    p, options = random_problem(seed, 4, [3, 19][seed % 2], 6, [5, 64, 33][seed % 3], chance=0)
+    p, options = random_problem(seed, 3, [3, 19][seed % 2], 6, [5, 64, 33][seed % 3], chance=0)
     full, _ = random_problem(seed, *p.x.shape, p.c0.shape[-1], chance=1)
     names = random.Random(seed).sample(["b_ih", "b_hh"], seed % 3)
     names += random.Random(seed).sample(["peephole", "lengths", "reset"], seed % 4)

@@ -60,6 +60,18 @@ def test_who_takes_a_traced_layer(calls, monkeypatch, peephole, enabled, dtype):
         assert calls == ([] if dtype is torch.float64 else [(dtype, KERNELS)])
 
 
+@pytest.mark.parametrize(("strict", "peephole"), [(True, False), (True, True), (False, False)])
+def test_a_cuda_layer_is_exported_with_dynamic_steps_and_batch(monkeypatch, strict, peephole):
+    monkeypatch.setattr(cudnn, "_supports", lambda dtype, device: True)
+    with FakeTensorMode():
+        lstm = LSTM(3, 4, bidirectional=True, peephole=peephole, device="cuda")
+        x = torch.empty(5, 2, 3, device="cuda")
+    free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    graph = torch.export.export(lstm, (x,), dynamic_shapes=(free,), strict=strict).graph
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.lstm_ops.forward.default)
+    assert [node.args[-1] for node in nodes] == [KERNELS if peephole else CUDNN] * 2
+
+
 def test_masks_on_the_device_are_not_read(calls):
     options = {"layer_norm": True, "zoneout": 0.1, "recurrent_dropout": 0.1, "device": "cuda"}
     lstm, x = LSTM(3, 4, **options), torch.empty(5, 2, 3, device="cuda")

@@ -49,7 +49,9 @@ class Outputs(NamedTuple):
 
 @_compat.constant_when_compiled
 def usable(dtype: torch.dtype, device: torch.device) -> bool:
-    return torch.backends.cudnn.enabled and _supports(dtype, device)
+    # `torch.export` switches cuDNN off while it traces. The operator asks again when it runs.
+    enabled = torch.backends.cudnn.enabled or torch.compiler.is_exporting()
+    return enabled and _supports(dtype, device)
 
 
 @functools.cache
