@@ -29,4 +29,5 @@ target_compile_features(_native PRIVATE cxx_std_17)
 # Without fused multiply-adds every instruction set gives the same bits, so a log written on one
 # machine replays exactly on another. The other two flags let square roots and selects vectorise.
 target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION param_store)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "random.h"
+#include "threads.h"
 
 namespace param_store {
 
@@ -32,15 +33,37 @@ inline size_t unique(const int64_t* ids, size_t count, int64_t* distinct, int64_
 }
 
 // out[targets[i]] += rows[i / group] in order of i, from zero. out is [out_count, dim], targets
-// [count] and rows [count / group, dim].
+// [count] and rows [count / group, dim]. A part owns every so-manyth run of out's rows, because the
+// popular ones come first.
 template <class T>
 void sum_rows(const T* rows, const int64_t* targets, size_t count, size_t group, size_t dim, T* out,
-              size_t out_count) {
-  std::fill_n(out, out_count * dim, T{0});
-  for (size_t start = 0; start < count; start += group, rows += dim) {
-    for (size_t i = start; i < start + group; ++i) {
-      T* __restrict sum = out + targets[i] * dim;
-      const T* __restrict row = rows;
+              size_t out_count, Part part) {
+  constexpr size_t kRun = 64, kCycle = 256, kBatch = 256;
+  bool owned[kCycle];
+  for (size_t run = 0; run < kCycle; ++run) owned[run] = run % part.count == part.number;
+  auto owns = [&](size_t row) { return owned[row / kRun % kCycle]; };
+  for (size_t row = 0; row < out_count; row += kRun) {
+    if (owns(row)) std::fill_n(out + row * dim, std::min(kRun, out_count - row) * dim, T{0});
+  }
+  for (size_t start = 0, source = 0, within = 0; start < count; start += kBatch) {
+    struct {
+      size_t source, target;
+    } own[kBatch];
+    size_t found = 0;  // picked without a branch, which would be a coin toss
+    for (size_t i = start; i < std::min(count, start + kBatch); ++i) {
+      own[found] = {source, static_cast<size_t>(targets[i])};
+      found += owns(targets[i]);
+      if (++within == group) within = 0, ++source;
+    }
+    for (size_t k = 0; k < found; ++k) {
+      if (k + 4 < found) {
+        for (size_t j = 0; j < std::min<size_t>(dim, 256); j += 64 / sizeof(T)) {
+          __builtin_prefetch(rows + own[k + 4].source * dim + j);
+          __builtin_prefetch(out + own[k + 4].target * dim + j);
+        }
+      }
+      T* __restrict sum = out + own[k].target * dim;
+      const T* __restrict row = rows + own[k].source * dim;
       for (size_t j = 0; j < dim; ++j) sum[j] += row[j];
     }
   }

@@ -42,24 +42,31 @@ void bind_real(nb::class_<Kernels>& kernels) {
   using OutMatrix = Array<T, nb::ndim<2>>;
   kernels.def(
       "sum_rows",
-      [](Kernels& self, const Matrix& rows, const Ids& targets, size_t group,
-         const OutMatrix& out) {
+      [](Kernels& self, const Matrix& rows, const Ids& targets, size_t group, const OutMatrix& out,
+         size_t threads) {
         require(rows.shape(0) * group == targets.size() && rows.shape(1) == out.shape(1));
         require_below(targets, out.shape(0));
-        run_on(self.isa, [&] {
-          sum_rows(rows.data(), targets.data(), targets.size(), group, out.shape(1), out.data(),
-                   out.shape(0));
+        in_parts(threads, rows.nbytes() * group, [&](Part part) {
+          run_on(self.isa, [&] {
+            sum_rows(rows.data(), targets.data(), targets.size(), group, out.shape(1), out.data(),
+                     out.shape(0), part);
+          });
         });
       },
       Unlocked());
   kernels.def(
       "gather_rows",
-      [](Kernels& self, const Matrix& rows, const Ids& sources, size_t group,
-         const OutMatrix& out) {
+      [](Kernels& self, const Matrix& rows, const Ids& sources, size_t group, const OutMatrix& out,
+         size_t threads) {
         require(out.shape(0) * group == sources.size() && rows.shape(1) == out.shape(1));
         require_below(sources, rows.shape(0));
-        run_on(self.isa, [&] {
-          gather_rows(rows.data(), sources.data(), sources.size(), group, out.shape(1), out.data());
+        in_parts(threads, out.nbytes() * group, [&](Part part) {
+          const size_t first = part.begin(out.shape(0)), dim = out.shape(1);
+          run_on(self.isa, [&] {
+            gather_rows(rows.data(), sources.data() + first * group,
+                        (part.end(out.shape(0)) - first) * group, group, dim,
+                        out.data() + first * dim);
+          });
         });
       },
       Unlocked());
@@ -80,10 +87,11 @@ void bind_rows(nb::module_& module) {
           "reserve", [](Rows& self, size_t extra) { self.records.reserve(extra); }, Unlocked())
       .def(
           "read",
-          [](Rows& self, const Ids& ids, const Out& out, const Array<bool>& absent) {
+          [](Rows& self, const Ids& ids, const Out& out, const Array<bool>& absent,
+             size_t threads) {
             require(out.nbytes() == ids.size() * self.format.value_bytes());
             require(absent.size() == ids.size());
-            self.read(ids.data(), ids.size(), bytes_of(out), absent.data());
+            self.read(ids.data(), ids.size(), bytes_of(out), absent.data(), threads);
           },
           Unlocked())
       .def(
@@ -101,9 +109,10 @@ void bind_rows(nb::module_& module) {
           Unlocked())
       .def(
           "update",
-          [](Rows& self, const Ids& ids, const In& grads, const Coefficients& c, int64_t step) {
+          [](Rows& self, const Ids& ids, const In& grads, const Coefficients& c, int64_t step,
+             size_t threads) {
             require(grads.nbytes() == ids.size() * self.format.dim * self.format.real_size());
-            self.update(ids.data(), ids.size(), bytes_of(grads), c, step);
+            self.update(ids.data(), ids.size(), bytes_of(grads), c, step, threads);
           },
           Unlocked())
       .def(

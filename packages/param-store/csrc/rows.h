@@ -7,6 +7,7 @@
 #include "isa.h"
 #include "records.h"
 #include "rules.h"
+#include "threads.h"
 
 namespace param_store {
 
@@ -37,16 +38,20 @@ class Rows {
   Rows(const RowFormat& format, Isa isa) : format(format), records(format.stride()), isa_(isa) {}
 
   // Fills out [count, dim]; an absent id gives its initial value and sets absent [count].
-  void read(const int64_t* ids, size_t count, char* out, bool* absent) {
+  void read(const int64_t* ids, size_t count, char* out, bool* absent, size_t threads) {
     const size_t bytes = format.value_bytes();
-    typed([&](auto value, auto) {
-      records.for_each(ids, count, sizeof(Record) + bytes, [&](size_t i, Record* record) {
-        absent[i] = !record;
-        if (record) {
-          std::memcpy(out + i * bytes, record->data(), bytes);
-        } else {
-          initial_values(ids[i], reinterpret_cast<decltype(value)*>(out + i * bytes));
-        }
+    in_parts(threads, count * (bytes + kMissBytes), [&](Part part) {
+      const size_t first = part.begin(count), own = part.end(count) - first;
+      typed([&](auto value, auto) {
+        records.for_each(ids + first, own, sizeof(Record) + bytes, [&](size_t k, Record* record) {
+          const size_t i = first + k;
+          absent[i] = !record;
+          if (record) {
+            std::memcpy(out + i * bytes, record->data(), bytes);
+          } else {
+            initial_values(ids[i], reinterpret_cast<decltype(value)*>(out + i * bytes));
+          }
+        });
       });
     });
   }
@@ -66,26 +71,41 @@ class Rows {
 
   // One optimizer step with grads [count, dim]. The ids are distinct.
   void update(const int64_t* ids, size_t count, const char* grads, const Coefficients& c,
-              int64_t step) {
-    const size_t dim = format.dim;
-    std::vector<float> wide(format.dtype == Dtype::kBfloat16 ? dim : 0);
-    typed([&](auto value, auto real) {
+              int64_t step, size_t threads) {
+    const size_t dim = format.dim, wide_floats = format.dtype == Dtype::kBfloat16 ? dim + 16 : 0;
+    std::vector<float> wide(threads * wide_floats);
+    std::vector<char> absent(count);
+    auto update_one = [&](auto value, auto real, size_t i, Record* record, float* wide) {
       using Value = decltype(value);
       using Real = decltype(real);
-      records.for_each(ids, count, records.stride(), [&](size_t i, Record* record) {
-        if (!record) record = create<Value, Real>(ids[i], step, true);
-        record->touched = step;
-        Value* row = reinterpret_cast<Value*>(record->data());
-        const Real* grad = reinterpret_cast<const Real*>(grads) + i * dim;
-        if constexpr (std::is_same_v<Value, Real>) {
-          apply_rule(format.rule, c, dim, row, slots_of<Real>(record), grad);
-        } else {
-          for (size_t j = 0; j < dim; ++j) wide[j] = widen(row[j]);
-          apply_rule(format.rule, c, dim, wide.data(), slots_of<Real>(record), grad);
-          const uint64_t noise = draw(~row_key(ids[i]), step);
-          for (size_t j = 0; j < dim; ++j) row[j] = round_at_random(wide[j], draw(noise, j));
-        }
+      record->touched = step;
+      Value* row = reinterpret_cast<Value*>(record->data());
+      const Real* grad = reinterpret_cast<const Real*>(grads) + i * dim;
+      if constexpr (std::is_same_v<Value, Real>) {
+        apply_rule(format.rule, c, dim, row, slots_of<Real>(record), grad);
+      } else {
+        for (size_t j = 0; j < dim; ++j) wide[j] = widen(row[j]);
+        apply_rule(format.rule, c, dim, wide, slots_of<Real>(record), grad);
+        const uint64_t noise = draw(~row_key(ids[i]), step);
+        for (size_t j = 0; j < dim; ++j) row[j] = round_at_random(wide[j], draw(noise, j));
+      }
+    };
+    in_parts(threads, count * (records.stride() + kMissBytes), [&](Part part) {
+      const size_t first = part.begin(count), own = part.end(count) - first;
+      float* own_wide = wide.data() + part.number * wide_floats;
+      typed([&](auto value, auto real) {
+        records.for_each(ids + first, own, records.stride(), [&](size_t k, Record* record) {
+          if (record) return update_one(value, real, first + k, record, own_wide);
+          absent[first + k] = true;
+        });
       });
+    });
+    typed([&](auto value, auto real) {  // one thread makes the new rows, in order
+      for (size_t i = 0; i < count; ++i) {
+        if (!absent[i]) continue;
+        Record* record = create<decltype(value), decltype(real)>(ids[i], step, true);
+        update_one(value, real, i, record, wide.data());
+      }
     });
   }
 
@@ -103,6 +123,8 @@ class Rows {
   Records records;
 
  private:
+  static constexpr size_t kMissBytes = 128;  // finding a row costs as much as moving this
+
   // Calls body(a stored value, a value of the type to compute in).
   template <class Body>
   void typed(Body body) {

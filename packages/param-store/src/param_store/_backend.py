@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import sys
 import warnings
 from typing import Any, cast
 
@@ -13,6 +14,8 @@ from param_store._plain import PlainKernels, PlainRows
 from param_store._settings import STORAGE, Settings
 
 _ISAS = ("baseline", "avx2", "avx512")  # in the order of csrc/isa.h
+_forked: list[bool] = []  # OpenMP's threads do not survive a fork, and waiting for them would hang
+os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 @functools.cache
@@ -47,6 +50,12 @@ def backend() -> str:
     return _chosen()[0]
 
 
+def threads() -> int:
+    """How many of torch's threads a kernel may use. No result depends on it."""
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return 1 if count is None or _forked else int(count())
+
+
 def make_rows(settings: Settings) -> PlainRows:
     initializer, scale = settings.distribution
     dtype, optimizer = list(STORAGE).index(settings.dtype), settings.optimizer
@@ -61,16 +70,16 @@ def unique(ids: Array) -> tuple[Array, Array]:
     return distinct[: _chosen()[1].unique(ids, distinct, inverse)], inverse
 
 
-def sum_rows(rows: Array, targets: Array, count: int, group: int = 1) -> Array:
+def sum_rows(rows: Array, targets: Array, count: int, group: int = 1, threads: int = 1) -> Array:
     """[count, dim], where row i // group of `rows` is added to row targets[i]."""
     out = np.empty((count, rows.shape[1]), rows.dtype)
-    _chosen()[1].sum_rows(rows, targets, group, out)
+    _chosen()[1].sum_rows(rows, targets, group, out, threads)
     return out
 
 
-def gather_rows(rows: Array, sources: Array, group: int, out: Array) -> None:
+def gather_rows(rows: Array, sources: Array, group: int, out: Array, threads: int = 1) -> None:
     """Fills row i of `out` with the sum of the rows that the i-th `group` of `sources` names."""
-    _chosen()[1].gather_rows(rows, sources, group, out)
+    _chosen()[1].gather_rows(rows, sources, group, out, threads)
 
 
 def coalesce(ids: Array, grads: Array) -> tuple[Array, Array]:

@@ -231,6 +231,8 @@ class Client:
             checked = settings.optimizer._with(options)._options()
             action = {"do": "push", "options": {key: checked[key] for key in options}}
             self._add(requests, action, settings, ids, grads)
+        for request in requests.values():
+            request.checked = True
         self.change(requests)
 
     def assign(self, settings: Settings, ids: Array, rows: Array) -> None:

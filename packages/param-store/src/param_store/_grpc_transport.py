@@ -97,7 +97,7 @@ class GrpcTransport:
         _transports.add(self)
 
     def _link(self, address: str) -> _Link:
-        options = {
+        options = _wire.FLOW_OPTIONS | {
             "grpc.max_receive_message_length": -1,
             "grpc.enable_http_proxy": 0,
             "grpc.enable_retries": 0,

@@ -19,6 +19,7 @@ from param_store._client import Pull
 from param_store._handles import Table
 from param_store._hashing import Array, widen
 from param_store._settings import integer
+from param_store._transport import LocalTransport
 
 
 class Lookup(NamedTuple):
@@ -49,10 +50,7 @@ class _Pulled(torch.autograd.Function):
 
 
 class _Summed(torch.autograd.Function):
-    """`_Pulled` and a sum over each `group` of places in one node, on the CPU.
-
-    It uses none of torch's threads, which would go on spinning on the cores that a shard needs.
-    """
+    """`_Pulled` and a sum over each `group` of places in one node, on the CPU."""
 
     @staticmethod
     def forward(
@@ -65,7 +63,7 @@ class _Summed(torch.autograd.Function):
         places = lookup.places.numpy().reshape(-1)
         dtype = torch.float64 if rows.itemsize == 8 else torch.float32
         output = torch.empty(len(places) // group, rows.shape[1], dtype=dtype, device="cpu")
-        _backend.gather_rows(rows, places, group, output.numpy())
+        _backend.gather_rows(rows, places, group, output.numpy(), layer._threads())
         return output
 
     @staticmethod
@@ -73,7 +71,8 @@ class _Summed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         (_, ids, _), places, padded = ctx.lookup
         targets = places.numpy().reshape(-1)
-        sums = _backend.sum_rows(_tensors.to_array(grad), targets, len(ids) + padded, ctx.group)
+        rows, threads = _tensors.to_array(grad), ctx.layer._threads()
+        sums = _backend.sum_rows(rows, targets, len(ids) + padded, ctx.group, threads)
         ctx.layer._pending.append((ids, sums[: len(ids)]))
         return None, None, None, None, None
 
@@ -104,6 +103,10 @@ class StoreLayer(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
+
+    def _threads(self) -> int:
+        """With remote shards one, since idle threads spin on the cores that gRPC needs."""
+        return _backend.threads() if isinstance(self.table._client.transport, LocalTransport) else 1
 
     def _lookup(self, ids: Tensor) -> Lookup:
         if not isinstance(ids, Tensor):

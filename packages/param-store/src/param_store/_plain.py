@@ -38,7 +38,7 @@ class PlainRows:
             grown[: len(self)] = self._records[: len(self)]
             self._records = grown
 
-    def read(self, ids: Array, out: Array, absent: Array) -> None:
+    def read(self, ids: Array, out: Array, absent: Array, threads: int) -> None:
         """Fills `out` [n, dim]. An absent id gives its initial value, and is marked [n]."""
         places = self._find(ids)
         absent[:] = places < 0
@@ -62,7 +62,9 @@ class PlainRows:
         self._records["rows"][places] = values[::-1][last]
         self._records["touched"][places] = step
 
-    def update(self, ids: Array, grads: Array, coefficients: Coefficients, step: int) -> None:
+    def update(
+        self, ids: Array, grads: Array, coefficients: Coefficients, step: int, threads: int
+    ) -> None:
         """One optimizer step. The ids are distinct."""
         self.create(ids, step)
         places = self._find(ids)
@@ -125,13 +127,15 @@ class PlainKernels:
         inverse[:] = np.argsort(order)[places]
         return len(values)
 
-    def sum_rows(self, rows: Array, targets: Array, group: int, out: Array) -> None:
+    def sum_rows(self, rows: Array, targets: Array, group: int, out: Array, threads: int) -> None:
         """out[targets[i]] += rows[i // group], in order of i and from zero."""
         out[:] = 0
         with np.errstate(all="ignore"):
             np.add.at(out, targets, np.repeat(rows, group, axis=0))
 
-    def gather_rows(self, rows: Array, sources: Array, group: int, out: Array) -> None:
+    def gather_rows(
+        self, rows: Array, sources: Array, group: int, out: Array, threads: int
+    ) -> None:
         """out[i // group] += rows[sources[i]], in order of i."""
         out[:] = rows[sources[::group]]
         with np.errstate(all="ignore"):

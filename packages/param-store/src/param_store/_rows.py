@@ -13,15 +13,17 @@ from param_store._settings import MAX_CALL_BYTES, Settings, integer
 CHUNK_BYTES = 2**23  # how much of a table is in flight while it is saved or loaded
 
 
-def check_rows(settings: Settings, ids: Array, rows: Array, what: str) -> None:
-    """`what` is "gradients" or "rows"."""
+def check_rows(
+    settings: Settings, ids: Array, rows: Array, what: str, finite: bool = False
+) -> None:
+    """`what` is "gradients" or "rows". With `finite`, the values are known to be."""
     dtype = settings.real if what == "gradients" else settings.storage
     if rows.shape != (len(ids), settings.dim) or rows.dtype != dtype:
         raise ValueError(
             f"{what} for {settings.label} must be {dtype} {[len(ids), settings.dim]}, "
             f"got {rows.dtype} {list(rows.shape)}"
         )
-    if not _backend.all_finite(rows):
+    if not (finite or _backend.all_finite(rows)):
         raise ValueError(f"{what} for {settings.label} must be finite, got NaN or infinity")
 
 
@@ -63,7 +65,7 @@ class ShardTable:
         """The rows [n, dim], and which of the ids [n] are not stored."""
         rows = np.empty((len(ids), self.settings.dim), self.settings.storage)
         absent = np.empty(len(ids), np.bool_)
-        self._rows.read(ids, rows, absent)
+        self._rows.read(ids, rows, absent, _backend.threads())
         return rows, absent
 
     def create(self, ids: Array) -> None:
@@ -82,7 +84,8 @@ class ShardTable:
         if self.waiting is not None:
             admitted = self._admit(ids, self.waiting)
             ids, grads = ids[admitted], grads[admitted]
-        self._rows.update(ids, grads, optimizer._coefficients(self.step), self.step)
+        coefficients = optimizer._coefficients(self.step)
+        self._rows.update(ids, grads, coefficients, self.step, _backend.threads())
         self._evict_idle()
         self.enforce_cap()
 

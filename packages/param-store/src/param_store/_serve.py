@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ _TICK_S = 0.05
 _PATIENCE_S = 0.25  # after this, a call that waits for the engine tells its client to ask again
 _GRACE_S = 0.25  # short, since an idle client uses all of it and a cut call is retried
 _RETRY_SAVE_S = 10.0
+_MALLOC_SETTINGS = {-3: 2**23, -1: 2**25}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
 
 def serve(flags: argparse.Namespace) -> None:
@@ -50,6 +52,7 @@ def run_shard(
 ) -> None:
     """`on_listening` gets the address before the restore, and `on_ready` lines to show after it."""
     _check(flags, token)
+    _keep_freed_memory()
     tls = server_credentials(flags.tls_cert, flags.tls_key, flags.tls_ca)
     optimizer = parse_optimizer(flags.opt_type, flags.opt_args)
     with contextlib.ExitStack() as stack:
@@ -104,6 +107,13 @@ def _check(flags: argparse.Namespace, token: str | None) -> None:
     flags.sync_every = 1.0 if flags.sync_every is None else flags.sync_every
     real(flags.save_every, "--save-every", low=0.01)
     real(flags.sync_every, "--sync-every")
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise each call's buffers go back to the system, and the next faults them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, size in _MALLOC_SETTINGS.items():
+            mallopt(parameter, size)
 
 
 def _keep_house(

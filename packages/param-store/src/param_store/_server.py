@@ -67,7 +67,7 @@ class Server:
 
         self._service, self._metrics = service, metrics
         self._authorization = None if token is None else f"Bearer {token}".encode()
-        options = {
+        options = _wire.FLOW_OPTIONS | {
             "grpc.so_reuseport": 0,
             "grpc.max_receive_message_length": _MAX_REQUEST_BYTES,
             "grpc.http2.min_ping_interval_without_data_ms": 5_000,

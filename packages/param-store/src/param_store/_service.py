@@ -108,7 +108,7 @@ class Service:
         if "unless" in request.header and need(request.header, "unless", str) in tables:
             return
         kept = {k: v for k, v in request.header.items() if k in ("actions", "client", "sequence")}
-        self._engine.change(Message(kept, request.arrays))
+        self._engine.change(Message(kept, request.arrays, request.checked))
 
     def _stage(self, request: Message) -> None:
         place = self._engine.state.shard, self._engine.state.num_shards

@@ -83,7 +83,7 @@ class State:
                 ids = next_array()
                 self.check_ids(table.settings, ids)
                 growth[table] = growth.get(table, 0) + len(ids)
-                steps.append(_plan_rows(action, table, ids, next_array))
+                steps.append(_plan_rows(action, table, ids, next_array, change.checked))
         if arrays:
             raise ValueError("the change has more tensors than its actions need")
         for table, extra in growth.items():
@@ -144,7 +144,11 @@ class State:
 
 
 def _plan_rows(
-    action: dict[str, Any], table: ShardTable, ids: Array, next_array: Callable[[], Array]
+    action: dict[str, Any],
+    table: ShardTable,
+    ids: Array,
+    next_array: Callable[[], Array],
+    checked: bool,
 ) -> Callable[[], None]:
     settings = table.settings
     if action["do"] == "create":
@@ -153,8 +157,8 @@ def _plan_rows(
         check_rows(settings, ids, rows := next_array(), "rows")
         return partial(table.assign, ids, rows)
     if action["do"] == "push":
-        check_rows(settings, ids, given := next_array(), "gradients")
-        ids, grads = _backend.coalesce(ids, given)
+        check_rows(settings, ids, given := next_array(), "gradients", finite=checked)
+        ids, grads = (ids, given) if checked else _backend.coalesce(ids, given)
         if grads is not given:
             check_rows(settings, ids, grads, "gradients")  # a sum can overflow
         optimizer = settings.optimizer._with(need(action, "options", dict))

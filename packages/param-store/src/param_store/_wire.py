@@ -21,6 +21,12 @@ PART_BYTES = 2**22
 MAX_UNARY_BYTES = 2**25  # a larger request or reply goes in parts
 BUSY = grpc.StatusCode.ABORTED
 TOKEN_VARIABLE = "PARAM_STORE_TOKEN"
+# A fixed, wide window lets a step's rows cross without waiting for the receiver's credit.
+FLOW_OPTIONS = {
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 2**24,
+    "grpc.http2.max_frame_size": 2**21,
+}
 
 # An exception travels as the code of its first match here, and is raised again as that match.
 ERRORS: dict[type[Exception], grpc.StatusCode] = {
