@@ -60,6 +60,15 @@ def test_any_chain(convs, linears, n, batch, per_member, frozen):
         assert_matches(ensemble, models, PerMember(x) if per_member else x)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("batch", [1, 5, 16])
+def test_wide_layers_on_few_rows(batch, bias):
+    def factory():
+        return nn.Sequential(nn.Linear(70, 80, bias), nn.ReLU(), nn.Linear(80, 60, bias), nn.Tanh())
+
+    assert_matches(*build(factory, 2), randn(batch, 70))
+
+
 def convnet():
     tied = nn.Linear(6, 6)
     convolutions = nn.Conv2d(2, 3, 3, 2, 1), nn.ReLU(), nn.Conv2d(3, 2, 2), nn.Tanh()
@@ -145,7 +154,7 @@ def test_lstm_with_a_given_state(options, per_member):
 def test_a_chain_whose_first_patches_are_too_large(monkeypatch):
     ensemble, models = build(convnet, 3)
     for limit in (0, 1200):
-        monkeypatch.setattr(_fusing, "_PATCHES_MAX_SIZE", limit)
+        monkeypatch.setitem(_fusing._PATCHES_MAX_SIZE, True, limit)
         assert_matches(ensemble, models, randn(8, 2, 5, 5))
 
 

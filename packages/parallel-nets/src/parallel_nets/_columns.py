@@ -17,6 +17,9 @@ from torch import Tensor
 from parallel_nets import _by_hand
 
 _aten: Any = torch.ops.aten
+# A large matrix times fewer columns than a register tile has is faster as the transposed product.
+_FEW_COLUMNS = 16
+_LARGE_MATRIX = 64 * 64
 
 
 class Activation(NamedTuple):
@@ -67,10 +70,7 @@ def _forward(
         columns = _patches(x, sources, window) if window else _shaped(x, sources, -1, batch)
         # A shared input has one source, and one wide product serves every member.
         matrix = _shaped(weight, sources, -1, columns.shape[1])
-        if bias is None:
-            x = torch.bmm(matrix, columns)
-        else:
-            x = torch.baddbmm(bias.reshape(sources, -1, 1), matrix, columns)
+        x = _product(matrix, columns, bias)
         if activation:
             activation.apply_(x)
         if kept is not None:
@@ -109,9 +109,19 @@ def _sum_patches(patches: Tensor, window: Window) -> Tensor:
     return total[:, top : top + height, left : left + width] if top or left else total
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    # An outer product is slow in `bmm`.
-    return a * b if a.shape[2] == 1 else torch.bmm(a, b)
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias`, with a bias for each row, around the shapes that `bmm` is slow at."""
+    count, height, depth = a.shape
+    if depth == 1 and bias is None:
+        return a * b
+    if b.shape[2] >= _FEW_COLUMNS or height * depth < _LARGE_MATRIX:
+        return torch.bmm(a, b) if bias is None else torch.baddbmm(bias.reshape(count, -1, 1), a, b)
+    rows = b.mT.clone(memory_format=torch.contiguous_format)
+    if bias is None:
+        y = torch.bmm(rows, a.mT)
+    else:
+        y = torch.baddbmm(bias.reshape(count, 1, -1), rows, a.mT)
+    return y.mT.clone(memory_format=torch.contiguous_format)
 
 
 class _Run(torch.autograd.Function):

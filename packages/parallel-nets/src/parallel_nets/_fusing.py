@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from parallel_nets import _by_hand, _columns, _direct
@@ -19,8 +20,12 @@ _ACTIVATIONS = {
     _direct.sigmoid: _columns.SIGMOID,
 }
 # Patches pay while they stay in the last-level cache, and the runs that are copied are not short.
-_PATCHES_MAX_SIZE = 2**22
+# Torch's convolutions are slower backward than forward, so the limit is higher in training.
+_PATCHES_MAX_SIZE = {False: 2**19, True: 2**21}
 _PATCHES_MIN_BATCH = 8
+_IMAGES_MAX_SIZE = 2**18  # transposing a larger input costs more than its patches save
+# With no backward to gain on, linear layers on fewer rows are faster with the features innermost.
+_INFERENCE_MIN_BATCH = 32
 
 
 class _Unit(NamedTuple):
@@ -79,10 +84,12 @@ def _in_columns(units: Sequence[_Unit], x: Tensor, members: Members) -> Tensor |
     takes_images = len(units[0].steps) > 1 and units[0].steps[0][0] is _direct.flatten_rows
     if takes_images and x.ndim > 2:
         x = x.flatten(2)
-    if x.ndim < 3 or (units[0].is_conv and x.ndim != 5):
+    if x.ndim < 3 or (units[0].is_conv and (x.ndim != 5 or x.numel() > _IMAGES_MAX_SIZE)):
         return None
     sources, *rows = x.shape[:2] if units[0].is_conv else x.shape[:-1]
     features, batch = tuple(x.shape[len(rows) + 1 :]), math.prod(rows)
+    if not (units[0].is_conv or torch.is_grad_enabled() or batch >= _INFERENCE_MIN_BATCH):
+        return None
     stages: list[Stage] = []
     for unit, weight in zip(units, tensors[::2], strict=True):
         window = None
@@ -123,6 +130,6 @@ def _window(
         (width + 2 * padding[1] - kernel[1]) // stride[1] + 1,
     )
     size = sources * channels * math.prod(kernel) * math.prod(output) * batch
-    if min(output) < 1 or size > _PATCHES_MAX_SIZE:
+    if min(output) < 1 or size > _PATCHES_MAX_SIZE[torch.is_grad_enabled()]:
         return None
     return Window((channels, height, width, batch), kernel, stride, padding, output)

@@ -16,6 +16,7 @@ from torch import Tensor
 # Up to these sizes a convolution is cheaper as a product with its patches.
 _PATCH_MAX_SIZE = 32
 _PATCH_MAX_FILTERS = 8
+_PATCHES_MAX_TOTAL = 2**17
 # From this many multiply-adds per member, separate convolutions already fill the device.
 _SEPARATE_CONV_MIN_WORK = {"cpu": 2**27}
 _SEPARATE_CONV_MIN_WORK_ELSEWHERE = 2**32
@@ -97,6 +98,7 @@ def conv(
         and filters <= _PATCH_MAX_FILTERS
         and groups == 1
         and x.is_cpu
+        and x.numel() * math.prod(kernel) <= _PATCHES_MAX_TOTAL * math.prod(pair(stride))
         and not isinstance(padding, str)
         and pair(dilation) == (1, 1)
         and not (x.requires_grad and torch.is_grad_enabled())  # unfold's backward is slow
