@@ -20,7 +20,8 @@ struct Tile {
   float* c;
   Index a_stride, b_stride, c_stride, depth, width;
   bool accumulate;
-  const float* ahead[2];  // two runs of `depth` cache lines to prefetch
+  const float* ahead[2];  // two runs to prefetch, of `ahead_step` floats for each k
+  Index ahead_step;
 };
 
 template <int Rows, int Blocks>
@@ -35,11 +36,12 @@ void multiply_tile(const Tile& t) {
   }
   const float* b = t.b;
   const Index depth = t.depth, b_stride = t.b_stride;
-  const Index ahead_0 = t.ahead[0] - b, ahead_1 = t.ahead[1] - b;
-  for (Index k = 0; k < depth; ++k, b += kBlock) {
+  const float* ahead = t.ahead[0];
+  const Index ahead_step = t.ahead_step, second = t.ahead[1] - ahead;
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k, b += kBlock, ahead += ahead_step) {
     if (Rows > 2 || Rows == kTileRows) {
-      __builtin_prefetch(b + ahead_0, 0, 2);
-      if (Blocks > 2) __builtin_prefetch(b + ahead_1, 0, 2);
+      __builtin_prefetch(ahead, 0, 2);
+      if (Blocks > 2) __builtin_prefetch(ahead + second, 0, 2);
     }
     Vec w[kVecs];
     UNROLL for (int v = 0; v < kVecs; ++v) {
@@ -132,9 +134,16 @@ void multiply_strip(const Operand& b, const Product& p, Range rows) {
     }
     const Index blocks = now.blocks.end - now.blocks.begin;
     Index ahead = b.packed && tiles.count > 1 ? next.blocks.begin : next.blocks.end;
+    // Several tiles share the prefetching of a block, so that memory is read at an even pace.
+    const Index sharers = greater(1, lesser(tiles.count / blocks, kBlock));
+    t.ahead_step = ceil_div(kBlock, sharers);
+    Index done = 0;
     auto next_run = [&] {
       if (ahead == next.blocks.end) return t.b;
-      return b.packed + ahead++ * b.block_stride + next.ks.begin * kBlock;
+      const float* run =
+          b.packed + ahead * b.block_stride + next.ks.begin * kBlock + done * t.depth;
+      if ((done += t.ahead_step) >= kBlock) done = 0, ++ahead;
+      return run;
     };
     for (Index tile = 0; tile < tiles.count; ++tile) {
       const Range r = tiles[tile];

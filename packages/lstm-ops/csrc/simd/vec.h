@@ -34,6 +34,7 @@ typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
