@@ -12,6 +12,12 @@ MEMBERS = [*(f"packages/{name}" for name in PACKAGES), "integration"]
 RAY_MEMBERS = ["packages/param-store", "integration"]
 MEMBERS_WITH_RAY = [f"./{member}[ray]" if member in RAY_MEMBERS else member for member in MEMBERS]
 PYTHONS = ["3.11", "3.12", "3.13"]
+ENV = {
+    # Tests start many processes, and without cached bytecode each would compile torch again.
+    "PYTHONDONTWRITEBYTECODE": None,
+    # Under `uv run`, Ray would build the whole project again for its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -38,8 +44,7 @@ def test_group(member: str) -> str:
 def pytest(session: nox.Session, *args: str, under: str | None = None, **env: str | None) -> None:
     advice = "-Wignore:Guards may run slower on Python 3.13.0"  # from torch.compile
     command = [*([under] if under else []), "pytest", "-q", advice, *args, *session.posargs]
-    # Tests start many processes, and without cached bytecode each would compile torch again.
-    session.run(*command, env={"PYTHONDONTWRITEBYTECODE": None, **env}, external=bool(under))
+    session.run(*command, env=ENV | env, external=bool(under))
 
 
 def test_package(session: nox.Session, name: str, *install_options: str) -> None:
@@ -128,3 +133,11 @@ def wheels(session: nox.Session) -> None:
     """Each package of the last commit, installed alone in every documented way."""
     install(session, [], [], "pytest", "pytest-timeout", "uv")
     pytest(session, "scripts/tests")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measures everything against its peers, and rewrites the figures of docs/benchmarks.md."""
+    peers = ["onnx", "onnxruntime", "pillow", "torchdata", "spdl", "grain"]
+    install(session, MEMBERS_WITH_RAY, [], "uv", *peers)
+    session.run("python", "scripts/bench.py", *session.posargs, env=ENV)

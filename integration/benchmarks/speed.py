@@ -75,16 +75,15 @@ def main():
     ratio = ours["tokens_per_s"] / stock["tokens_per_s"]
     gap = abs(ours["validation_loss"] / stock["validation_loss"] - 1)
 
-    print(f"median tokens per second of {flags.repeats} runs of {flags.steps} steps, by workers;")
-    print(f"losses after {flags.curve_steps} steps, in nats per byte")
-    print(f"{'':6}", *(f"{name:>10}" for name in (*WORKERS, "training", "validation")))
+    print(f"Median tokens per second of {flags.repeats} runs of {flags.steps} steps,", end=" ")
+    print(f"and losses in nats per byte after {flags.curve_steps}.\n")
+    columns = ["Form", *(f"`--workers {n}`" for n in WORKERS), "Training loss", "Validation loss"]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for form, result in results.items():
-        speeds = (f"{speed:10,.0f}" for speed in result["medians"].values())
-        losses = (f"{result[key]:10.4f}" for key in ("final_training_loss", "validation_loss"))
-        print(f"{form:6}", *speeds, *losses)
-    print(
-        f"ours is {ratio:.2f}x stock, each at its best; the validation losses differ by {gap:.3%}"
-    )
+        speeds = (f"{speed:,.0f}" for speed in result["medians"].values())
+        losses = (f"{result[key]:.4f}" for key in ("final_training_loss", "validation_loss"))
+        print("|", " | ".join((form, *speeds, *losses)), "|")
+    print(f"\nOurs is {ratio:.2f}x stock, each at its best. Validation losses differ by {gap:.3%}.")
     if flags.json:
         conditions = {key: value for key, value in vars(flags).items() if key != "json"}
         flags.json.write_text(json.dumps(conditions | {"ratio": ratio} | results) + "\n")

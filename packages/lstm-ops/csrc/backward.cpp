@@ -14,7 +14,8 @@ namespace lstm {
 namespace {
 
 // A chunk's rows are the depth of the weight gradients' products, each a pass over the gradient.
-constexpr Index kChunkRows = 320;
+// A gradient too large for the cache repays fewer passes.
+constexpr Index kChunkRows = 320, kLargeChunkRows = 500, kLargeUnits = 512;
 constexpr Index kStripBlocks = 6;  // 96 rows of a weight gradient at a time
 
 enum { kInput, kRecurrent, kProjection, kWeights };
@@ -339,7 +340,8 @@ void backward(const Kernels& kernels, int threads, const Layer& layer, const Bac
   prefer_huge_pages(io.dx, layer.steps * layer.batch * layer.inputs);
   prefer_huge_pages(io.dw_ih, 4 * layer.units * layer.inputs);
   prefer_huge_pages(io.dw_hh, 4 * layer.units * layer.outputs);
-  run_pass<Backward>(layer, threads, kChunkRows, kernels, io);
+  const Index chunk_rows = layer.units > kLargeUnits ? kLargeChunkRows : kChunkRows;
+  run_pass<Backward>(layer, threads, chunk_rows, kernels, io);
 }
 
 }  // namespace lstm

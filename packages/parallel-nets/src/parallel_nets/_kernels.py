@@ -41,9 +41,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if shape[0] == 1:  # one wide product serves every member
         wide = weight.reshape(n * width, depth)
         if not transposed:
-            y = F.linear(x[0], wide, None if bias is None else bias.reshape(n * width))
+            y = F.linear(x.squeeze(0), wide, None if bias is None else bias.reshape(n * width))
             return y.view(shape[1], n, width).transpose(0, 1)
-        columns = x[0].t()
+        columns = x.squeeze(0).t()
         y = wide @ columns if bias is None else torch.addmm(bias.reshape(-1, 1), wide, columns)
         return y.view(n, width, shape[1]).mT
     if transposed or width == 1:
@@ -106,7 +106,9 @@ def conv(
         return _conv_by_patches(x, weight, bias, pair(stride), pair(padding))
     function: Callable[..., Tensor] = (F.conv1d, F.conv2d, F.conv3d)[len(kernel) - 1]
     if x.shape[0] == 1 and groups == 1:
-        return _from_channels(function(x[0], weight.flatten(0, 1), _flat(bias), *options), n)
+        return _from_channels(
+            function(x.squeeze(0), weight.flatten(0, 1), _flat(bias), *options), n
+        )
     step = stride ** len(kernel) if isinstance(stride, int) else math.prod(stride)
     work = x.shape[1] * math.prod(x.shape[3:]) // step * patch * filters
     if work >= _SEPARATE_CONV_MIN_WORK.get(x.device.type, _SEPARATE_CONV_MIN_WORK_ELSEWHERE):

@@ -1,0 +1,81 @@
+"""Runs the benchmarks and rewrites their tables and plots in docs/benchmarks.md.
+
+    uv run nox -s bench                  everything; leave the machine idle meanwhile
+    uv run nox -s bench -- fastloader    only these sections
+
+A section is what stands between `<!-- NAME -->` and `<!-- end -->` on the page.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import bench_plots
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, PLOTS = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "plots"
+PARAM_STORE = "packages/param-store/benchmarks/speed.py"
+# FBGEMM loads only beside the torch that it was built for.
+WITH_FBGEMM = [
+    *("uv", "run", "--isolated", "--no-project"),
+    *("--with=torch==2.11.*", "--with=fbgemm-gpu-cpu==1.6.*"),
+    *("--with-editable=packages/spec-core", "--with-editable=packages/param-store"),
+]
+
+COMMANDS = {
+    "next-token": [sys.executable, "integration/benchmarks/speed.py"],
+    "parallel-nets": [sys.executable, "packages/parallel-nets/benchmarks/speed.py"],
+    "lstm-ops": [sys.executable, "packages/lstm-ops/benchmarks/speed.py"],
+    "lstm-ops-scaling": [sys.executable, "packages/lstm-ops/benchmarks/scaling.py"],
+    "param-store": [
+        *("scripts/loopback-only", sys.executable, PARAM_STORE),
+        *("sparse", "ray", "durable", "large"),
+    ],
+    "param-store-shard": [sys.executable, PARAM_STORE, "shard", "--rows=4000000"],
+    "param-store-fbgemm": [*WITH_FBGEMM, "python", PARAM_STORE, "fbgemm"],
+    "fastloader": [sys.executable, "packages/fastloader/benchmarks/speed.py"],
+}
+
+
+def run(command: list[str]) -> str:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        lines = [print(line, end="", flush=True) or line for line in process.stdout]
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed with status {process.returncode}")
+    return "".join(lines).strip()
+
+
+def measure(name: str) -> str:
+    plot = PLOTS / f"{name}.png"
+    if name == "next-token":
+        with tempfile.TemporaryDirectory() as folder:
+            results = Path(folder, "results.json")
+            text = run([*COMMANDS[name], "--json", str(results)])
+            bench_plots.losses(json.loads(results.read_text()), plot)
+    else:
+        text = run(COMMANDS[name])
+        if name in bench_plots.OF_TABLES:
+            bench_plots.OF_TABLES[name](bench_plots.tables_in(text), plot)
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="SECTION", help=", ".join(COMMANDS))
+    names = parser.parse_args().names or list(COMMANDS)
+    if unknown := set(names) - COMMANDS.keys():
+        parser.error(f"SECTION must be among {list(COMMANDS)}, got {sorted(unknown)}")
+    PLOTS.mkdir(exist_ok=True)
+    for name in names:
+        text = measure(name)
+        before, rest = PAGE.read_text(encoding="utf-8").split(f"<!-- {name} -->")
+        after = re.split("(?=<!-- end -->)", rest, maxsplit=1)[1]
+        PAGE.write_text(f"{before}<!-- {name} -->\n{text}\n\n{after}", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
