@@ -83,7 +83,7 @@ def losses(results: dict, path: Path) -> None:
         window = min(20, len(curve))
         smooth = np.convolve(curve, np.ones(window) / window, "valid")
         tokens = np.arange(window, len(curve) + 1) * 32 * 64
-        axes.plot(tokens / results[form]["long_run_tokens_per_s"], smooth, style, label=form)
+        axes.plot(tokens / results[form]["tokens_per_s"], smooth, style, label=form)
     axes.set(xlabel="seconds", ylabel="training loss, nats per byte", title="the same steps")
     axes.legend()
     figure.savefig(path, dpi=100)

@@ -1,92 +1,86 @@
 """`next-token train` against `next-token train --stock`, in tokens per second.
 
-    python integration/benchmarks/speed.py [FILE...] [--repeats N] [--steps N] [--json PATH]
+    python integration/benchmarks/speed.py [FILE...] [--steps N] [--json PATH]
 
-Each form runs with 0, 1 and 2 loader workers. The six take turns, each run in a new process, and
-each form counts at its best median. Then each form makes one long run, for the loss curves.
+Each form starts with 0, 1 and 2 loader workers, and the six trainers take turns in one process.
+After a fifth of the steps the fastest of each form goes on to the end, still in turns, and the
+ratio is of the median turns of that part.
 """
 
 import argparse
+import itertools
 import json
 import statistics
-import subprocess
-import sys
+import time
 from pathlib import Path
 
-FORMS = {"ours": [], "stock": ["--stock"]}
+import param_store
+from next_token._corpus import BATCH, WINDOW, Corpus
+from next_token._settings import Settings
+from next_token._text import read_text
+from next_token._trainer import Trainer
+
+FORMS = ("ours", "stock")
 WORKERS = (0, 1, 2)
+TURN = 25  # steps; far more than a loader fetches ahead while the others have their turns
 
 
-def train(flags, form, workers, steps):
-    command = [sys.executable, "-m", "next_token", "train", *flags.files, *FORMS[form], "--json"]
-    command += [f"--workers={workers}", f"--steps={steps}", f"--device={flags.device}"]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8")
-    if done.returncode:
-        sys.exit(done.stderr.strip())
-    return json.loads(done.stdout.splitlines()[-1])
+class Run:
+    def __init__(self, corpus: Corpus, form: str, workers: int, steps: int, device: str) -> None:
+        settings = Settings(steps=steps, seed=0, stock=form == "stock")
+        self.trainer = Trainer(corpus, settings, param_store.connect(), device)
+        self.steps = self.trainer.steps(workers)
 
 
-def race(flags):
-    """For each form and worker count, the tokens per second of every run."""
-    speeds = {form: {workers: [] for workers in WORKERS} for form in FORMS}
-    for _ in range(flags.repeats):
-        for workers in WORKERS:
-            for form in FORMS:
-                report = train(flags, form, workers, flags.steps)
-                speeds[form][workers].append(report["tokens_per_s"])
-    return speeds
+def race(runs: dict, turns: int) -> dict:
+    """The median tokens per second of each run."""
+    speeds = {name: [] for name in runs}
+    for _ in range(turns):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            count = len(list(itertools.islice(run.steps, TURN)))
+            speeds[name].append(count * BATCH * WINDOW / (time.perf_counter() - start))
+    return {name: statistics.median(values) for name, values in speeds.items()}
 
 
-def summarise(flags, form, runs):
-    medians = {workers: statistics.median(speeds) for workers, speeds in runs.items()}
-    best = max(medians, key=medians.get)
-    report = train(flags, form, best, flags.curve_steps)
-    return {
-        "runs": runs,
-        "medians": medians,
-        "workers": best,
-        "tokens_per_s": medians[best],
-        "long_run_tokens_per_s": report["tokens_per_s"],
-        "final_training_loss": statistics.mean(report["losses"][-50:]),
-        **{key: report[key] for key in ("validation_loss", "lstm_backend", "losses")},
-    }
-
-
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected at least 1, got {text}")
-    return int(text)
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="*", metavar="FILE")
-    parser.add_argument("--repeats", type=positive, default=3)
-    parser.add_argument("--steps", type=positive, default=200, help="of each timed run")
-    parser.add_argument("--curve-steps", type=positive, default=1500, help="of the two long runs")
+    parser.add_argument("files", nargs="*", type=Path, metavar="FILE")
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, metavar="PATH", help="write figures and curves here")
     flags = parser.parse_args()
+    if flags.steps < 5 * TURN or flags.steps % TURN:
+        parser.error(f"--steps must be a multiple of {TURN}, from {5 * TURN}, got {flags.steps}")
     if flags.json and not flags.json.parent.is_dir():
         parser.error(f"--json must be in a directory that exists, got {flags.json}")
 
-    results = {form: summarise(flags, form, runs) for form, runs in race(flags).items()}
-    ours, stock = results["ours"], results["stock"]
+    corpus, turns = Corpus(read_text(flags.files)), flags.steps // TURN
+    runs = {
+        key: Run(corpus, *key, flags.steps, flags.device)
+        for key in itertools.product(FORMS, WORKERS)
+    }
+    heats = race(runs, turns // 5)
+    best = [max(((form, n) for n in WORKERS), key=heats.get) for form in FORMS]
+    speeds = race({key: runs[key] for key in best}, turns - turns // 5)
+    for run in runs.values():
+        run.steps.close()
+
+    columns = ["Form", *(f"`--workers {n}`" for n in WORKERS), "Its best, to the end"]
+    print("|", " | ".join(columns), "| Validation loss |\n" + "|---" * (len(columns) + 1) + "|")
+    results = {}
+    for form, workers in best:
+        trainer, speed = runs[form, workers].trainer, speeds[form, workers]
+        loss = trainer.validate()
+        results[form] = {"tokens_per_s": speed, "validation_loss": loss, "losses": trainer.losses}
+        cells = (f"{value:,.0f}" for value in (*(heats[form, n] for n in WORKERS), speed))
+        print("|", " | ".join((form, *cells, f"{loss:.4f}")), "|")
+    ours, stock = results.values()
     ratio = ours["tokens_per_s"] / stock["tokens_per_s"]
     gap = abs(ours["validation_loss"] / stock["validation_loss"] - 1)
-
-    print(f"Median tokens per second of {flags.repeats} runs of {flags.steps} steps,", end=" ")
-    print(f"and losses in nats per byte after {flags.curve_steps}.\n")
-    columns = ["Form", *(f"`--workers {n}`" for n in WORKERS), "Training loss", "Validation loss"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for form, result in results.items():
-        speeds = (f"{speed:,.0f}" for speed in result["medians"].values())
-        losses = (f"{result[key]:.4f}" for key in ("final_training_loss", "validation_loss"))
-        print("|", " | ".join((form, *speeds, *losses)), "|")
-    print(f"\nOurs is {ratio:.2f}x stock, each at its best. Validation losses differ by {gap:.3%}.")
+    print(f"\nOurs is {ratio:.2f}x stock. The validation losses differ by {gap:.2%}.")
     if flags.json:
-        conditions = {key: value for key, value in vars(flags).items() if key != "json"}
-        flags.json.write_text(json.dumps(conditions | {"ratio": ratio} | results) + "\n")
+        flags.json.write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def decode(data):
 
 
 WORKLOADS = {
-    "tiny": Workload("784 floats and a label, batch 32", vectors, 32, 600),
+    "tiny": Workload("784 floats and a label, batch 32", vectors, 32, 1875),
     "dict": Workload("dict of 12 small arrays, batch 64", records, 64, 100),
     "images": Workload("3x224x224 float32, batch 64", images, 64, 24),
     "tokens": Workload(

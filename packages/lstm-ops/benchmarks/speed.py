@@ -27,6 +27,7 @@ ROUNDS = 3  # at least, and more until a shape has had RACE_S
 RACE_S = 1.5
 BURST_S = 0.02
 SETTLE_S = 0.06  # idle pool threads spin for a while, on the cores that the next contender needs
+SETTLED_BURST_S = 0.1  # the first calls after a pause are slow for everyone
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def race(contest: Contest, rounds: int, settle: bool = False) -> tuple[float, fl
         rounds -= 1
         for call, seen in zip(calls, times, strict=True):
             time.sleep(SETTLE_S if settle else 0)
-            deadline = time.perf_counter() + BURST_S
+            deadline = time.perf_counter() + (SETTLED_BURST_S if settle else BURST_S)
             while (start := time.perf_counter()) < deadline:
                 call()
                 seen.append(time.perf_counter() - start)
