@@ -42,8 +42,7 @@ def test_group(member: str) -> str:
 
 
 def pytest(session: nox.Session, *args: str, under: str | None = None, **env: str | None) -> None:
-    advice = "-Wignore:Guards may run slower on Python 3.13.0"  # from torch.compile
-    command = [*([under] if under else []), "pytest", "-q", advice, *args, *session.posargs]
+    command = [*([under] if under else []), "pytest", "-q", *args, *session.posargs]
     session.run(*command, env=ENV | env, external=bool(under))
 
 
