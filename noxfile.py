@@ -29,9 +29,12 @@ each_package = nox.parametrize("name", PACKAGES, ids=PACKAGES)
 
 def install(session: nox.Session, members: list[str], groups: list[str], *more: str) -> None:
     """Leaves exactly these members, their dependencies and these dependency groups."""
+    # uv builds a path on its command line every time, but takes one in a file from its cache.
+    listed = Path(session.create_tmp(), "members.txt")
+    listed.write_text("".join(f"-e {member}\n" for member in members))
     session.install(
         "--exact",
-        *(f"--editable={member}" for member in members),
+        f"--requirements={listed}",
         *(f"--group={group}" for group in groups),
         *more,
     )

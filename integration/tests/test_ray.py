@@ -117,7 +117,7 @@ def test_a_run_outlives_ctrl_c_a_shard_and_a_trainer(ray, undisturbed, tmp_path)
     assert report["losses"] == pytest.approx(undisturbed, abs=2e-4)
     assert report["validation_loss"] < 0.7 * report["losses"][0]
     assert invoke("sample", tmp_path).stdout == report["sample"] + "\n"
-    assert not (tmp_path / ".ray").exists()
+    assert not (tmp_path / ".next-token-ray").exists()
 
 
 def test_more_trainers_than_cpus_are_refused(ray):

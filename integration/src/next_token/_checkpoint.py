@@ -85,6 +85,7 @@ class RunDirectory:
         """Keeps other runs out, having made sure that this one overwrites nothing but itself."""
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
+            _sync(self.path.absolute().parent)
             lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             with self._writing():

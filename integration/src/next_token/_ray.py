@@ -31,7 +31,7 @@ from next_token._trainer import Trainer
 
 _MAX_FAILURES = 5
 _POLL_S = 0.2
-_SCRATCH = ".ray"  # in the run's directory: the shards' logs and Ray Train's own files
+_SCRATCH = ".next-token-ray"  # in the run's directory: the shards' logs and Ray Train's own files
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,7 @@ def test_cells_frozen_layers_and_transforms_compile(engine):
     close(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
 
 
-def test_a_compiled_second_derivative():
+def test_a_compiled_second_derivative(engine):
     lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
     second = grad(lambda x: grad(lambda x: lstm(x)[0].sum())(x).square().sum())
     close(torch.compile(second, backend="aot_eager", fullgraph=True)(x), second(x))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import param_store as ps
-from param_store._ray.placement import Copy, Node, place, survey
+from param_store._ray.placement import Copy, Node, name_cluster, place, survey
 
 USED = Copy("cluster", "digest")
 
@@ -45,6 +45,19 @@ def test_missing_and_rival_copies_are_refused():
     with pytest.raises(ValueError, match="different copies of /data/shard-0"):
         placed(1, node("a", 0), node("b", 0, copy=Copy("cluster", "older")))
     assert placed(2, node("a"), node("b", 0, copy=Copy("", "a start that failed"))) == "ba"
+
+
+def test_shards_of_different_stores_do_not_start_together():
+    def after(*claims):
+        nodes = [node(str(i), i, copy=Copy(claim, "")) for i, claim in enumerate(claims)]
+        return name_cluster(nodes, Path("/data"))
+
+    first, other = after(), after()
+    second = after(first, first)
+    # A start that was killed while claiming leaves the claims of two clusters, or none.
+    assert len({first, second, after(first, second, "")}) == 3
+    with pytest.raises(ValueError, match="come from 2 different stores"):
+        after(second, other)
 
 
 def test_a_survey_tells_two_saves_apart(tmp_path):

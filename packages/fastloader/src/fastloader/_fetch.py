@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fastloader import _compat, _random
 from fastloader._collate import Collate
-from fastloader._plain import from_plain, to_plain
+from fastloader._plain_data import from_plain, to_plain
 
 
 class MapFetcher:

@@ -6,7 +6,7 @@ from typing import Any
 from fastloader._checks import check_bool, check_int
 from fastloader._fetch import Mark
 from fastloader._order import Draws, Snapshot
-from fastloader._plain import from_plain, to_plain
+from fastloader._plain_data import from_plain, to_plain
 from fastloader._progress import Cursor
 
 VERSION = 1

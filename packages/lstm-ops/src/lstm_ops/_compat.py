@@ -1,4 +1,4 @@
-"""Every private torch name that this package uses."""
+"""Every use of a private torch name, apart from `nn.Module`'s own dicts and overridable methods."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar

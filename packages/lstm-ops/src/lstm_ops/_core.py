@@ -1,16 +1,18 @@
 """The functional core under `LSTM` and the cells: it picks who runs a layer."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lstm_ops import _autograd, _compat, _native, _onnx, _ops, _twin
-from lstm_ops._backend import backend, device_backend
+from lstm_ops import _compat, _dispatch, _native, _onnx, _twin
+from lstm_ops._backend import NATIVE, backend, device_backend
 from lstm_ops._cuda import route
-from lstm_ops._problem import DIFFERENTIABLE, Operands, Options, Results
+from lstm_ops._problem import Operands, Options, Results
 
 _HALVES = (torch.float16, torch.bfloat16)
+_NATIVE_FORWARD = {name: partial(_native.forward, name) for name in NATIVE}
 
 
 def run_layer(
@@ -29,29 +31,12 @@ def run_layer(
         return _onnx.export_layer(p, options, activation)
 
     fits_kernel = p.x.dtype is torch.float32 and activation is None
-    # `torch.func.grad` needs a `Function`. Dynamo cannot map one, and under `grad` it gives one's
-    # second derivatives (in torch 2.11, first ones too) as zeros.
-    compiled = not plain and torch.compiler.is_compiling()
-    if _compat.in_forward_mode() or (compiled and _compat.in_transform_of("Grad")):
-        fits_kernel = False
-    if name == "reference" or not fits_kernel:
+    if name == "reference" or not fits_kernel or _dispatch.needs_twin(plain):
         if not _autocasts(p.x):
             return _twin.run(p, options, activation or torch.tanh)
         with torch.autocast(p.x.device.type, enabled=False):
             return _twin.run(p, options, activation or torch.tanh)
-
-    results: _native.Outputs
-    if torch.is_grad_enabled() and _compat.in_transform():
-        results = (_ops.forward if compiled else _autograd.Layer.apply)(*p, *options, True)
-    elif torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in p[:DIFFERENTIABLE]
-    ):
-        results = (_autograd.Layer.apply if plain else _ops.forward)(*p, *options, True)
-    elif plain:
-        results = _native.forward(name, p, options, False)
-    else:
-        results = _ops.forward(*p, *options, False)
-    return results[:4]
+    return _dispatch.run(p, options, plain, True, _NATIVE_FORWARD[name])
 
 
 def result_dtype(name: str, tensor: Tensor, weight: Tensor) -> torch.dtype:

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from lstm_ops import _checks, _fork
 from lstm_ops._core import result_dtype, run_layer
 from lstm_ops._cuda import cudnn_stack
-from lstm_ops._packed import Packing
 from lstm_ops._problem import Operands, Options, Results, Weights
+from lstm_ops._sequences import Packing
 
 # Each setting with its default, which `repr` leaves out.
 SETTINGS = {

@@ -31,7 +31,7 @@ def _chosen() -> tuple[str, PlainKernels]:
         native: Any = importlib.import_module("param_store._native")
     except ImportError as error:
         if wanted:
-            raise RuntimeError(f"PARAM_STORE_BACKEND={wanted} needs native code: {error}") from None
+            raise ValueError(f"PARAM_STORE_BACKEND={wanted} needs native code: {error}") from None
         warnings.warn(
             f"param_store has no native code ({error}), so it uses NumPy, which is much slower. "
             "Install a C++ compiler and Python's headers, then reinstall torch-param-store.",
@@ -41,7 +41,7 @@ def _chosen() -> tuple[str, PlainKernels]:
         return "reference", PlainKernels()
     isa = _ISAS.index(wanted) if wanted else native.best_isa()
     if isa > native.best_isa():
-        raise RuntimeError(f"PARAM_STORE_BACKEND={wanted} needs instructions that this CPU lacks")
+        raise ValueError(f"PARAM_STORE_BACKEND={wanted} needs instructions that this CPU lacks")
     return _ISAS[isa], cast(PlainKernels, native.Kernels(isa))
 
 

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import PackedSequence
 from lstm_ops import _compat, _twin, _twin_gradients
 from lstm_ops._cuda import cudnn
 from lstm_ops._cuda.fallback import attempt
-from lstm_ops._packed import Packing
 from lstm_ops._problem import Operands, Options
+from lstm_ops._sequences import Packing
 
 
 class _Refused(Exception):

@@ -2,16 +2,16 @@
 
 import torch
 
-from lstm_ops import _autograd, _compat, _ops
+from lstm_ops import _compat, _dispatch
 from lstm_ops._cuda import cudnn_autograd, cudnn_layer, layer, operands
 from lstm_ops._problem import DIFFERENTIABLE, Operands, Options, Results
 
 
 def run_layer(p: Operands, options: Options) -> Results | None:
     """Results in the weights' or autocast's dtype; or None for what the core must do itself."""
-    if _compat.in_forward_mode() or (_compat.is_traced() and _compat.in_onnx_export()):
+    if _dispatch.needs_twin(_compat.are_plain(p)):
         return None
-    if _compiled_vmap() and _compat.in_transform_of("Grad"):
+    if _compat.is_traced() and _compat.in_onnx_export():
         return None
     dtype = operands.compute_dtype(p.x, p.w_ih)
     cast = [t if t is None or t.dtype is dtype else t.to(dtype) for t in p[:DIFFERENTIABLE]]
@@ -39,22 +39,4 @@ def _on_cudnn(given: Operands, options: Options) -> tuple[torch.Tensor, ...]:
 
 
 def _on_operators(p: Operands, options: Options, may_save: bool) -> Results:
-    plain = _compat.are_plain(p)
-    results: Results
-    if torch.is_grad_enabled() and _compat.in_transform():
-        run = _ops.forward if _compiled_vmap() else _autograd.Layer.apply
-        results = run(*p, *options, may_save)[:4]
-    elif torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in p[:DIFFERENTIABLE]
-    ):
-        results = (_autograd.Layer.apply if plain else _ops.forward)(*p, *options, may_save)[:4]
-    elif plain:
-        results = layer.forward(p, options, False)[:4]
-    else:
-        results = _ops.forward(*p, *options, False)[:4]
-    return results
-
-
-def _compiled_vmap() -> bool:
-    """Dynamo cannot map a `Function`, and `torch.func.grad` cannot do without one."""
-    return torch.compiler.is_compiling() and _compat.in_transform_of("Vmap")
+    return _dispatch.run(p, options, _compat.are_plain(p), may_save, layer.forward)

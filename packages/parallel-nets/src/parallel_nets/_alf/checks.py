@@ -11,6 +11,8 @@ from spec_core import TensorSpec, flatten
 
 def positive(value: Any, name: str, *, least: int = 1) -> int:
     try:
+        if isinstance(value, bool):
+            raise TypeError
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None

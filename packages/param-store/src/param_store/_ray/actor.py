@@ -70,7 +70,8 @@ class Shard:
         """An empty directory, or another run's, must not pass for the one that it was writing."""
         if read_claim(self._folder) != self._cluster:
             raise DataLossError(
-                f"Ray restarted it on {self._host}, where {self._folder} does not hold its rows. "
+                f"Ray restarted it on {self._host}, where {self._folder} does not hold its rows, "
+                "or else it died while starting, perhaps for lack of memory. "
                 "A shard outlives its node only in a directory that the nodes share. Start a new "
                 "RayCluster once that node is back, or in a new directory with store.load()"
             )

@@ -73,12 +73,14 @@ class RayCluster:
         flags.append(f"--save-every={real(save_every, 'save_every', low=0.01)}")
         sync_every = real(sync_every, "sync_every")
         flags += ["--durable", f"--sync-every={sync_every}"] if durable else []
-        self._name, self._token = f"param-store-{secrets.token_hex(8)}", secrets.token_hex(32)
+        self._token = secrets.token_hex(32)
         self._durable = durable
         self._owner: int | None = os.getpid()
         self._actors: dict[int, Any] = {}
         self._session = _session(_connected_ray())
-        nodes = placement.place(self._count, _survey(root), reserved, root)
+        found = _survey(root)
+        nodes = placement.place(self._count, found, reserved, root)
+        self._name = placement.name_cluster(found, root)
         try:
             for shard, node in enumerate(nodes):
                 self._actors[shard] = self._start(shard, node.id, root, flags, reserved)

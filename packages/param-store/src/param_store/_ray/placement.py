@@ -5,6 +5,7 @@ every node is asked what it sees, and a shard that has data starts only where th
 """
 
 import hashlib
+import secrets
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,6 +50,19 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         return b""
+
+
+def name_cluster(nodes: list[Node], directory: Path) -> str:
+    """A new name, STORE-RUN. All clusters that have run on the same rows share its first part."""
+    claims = (copy.claim for node in nodes for copy in node.copies.values())
+    stores = {claim.rpartition("-")[0] for claim in claims if claim}
+    if len(stores) > 1:
+        raise ValueError(
+            f"the shards in {directory} come from {len(stores)} different stores; "
+            "remove the stale ones"
+        )
+    store = stores.pop() if stores else f"param-store-{secrets.token_hex(8)}"
+    return f"{store}-{secrets.token_hex(8)}"
 
 
 def place(
