@@ -165,3 +165,23 @@ def test_a_dead_layer_on_one_row_still_counts_as_reached():
     (-ensemble(x)).sum().backward()
     optimizer.step()
     assert [state["step"].tolist() for state in optimizer.state.values()] == [[1, 1]] * 2
+
+
+def square():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+
+
+def test_the_input_of_a_frozen_layer_may_be_changed_afterwards():
+    ensemble, models = build(lambda: square().requires_grad_(False), 2)
+    x = randn(5, 4)
+
+    def slope(forward):
+        h = x * 1
+        h += forward(h).mean(1)
+        return grad(h.sum(), x)
+
+    torch.testing.assert_close(slope(ensemble), slope(lambda h: loop(models, h)))
+
+
+def test_a_sparse_input():
+    assert_matches(*build(square, 2), torch.randn(40, 4, dtype=torch.float64).to_sparse())

@@ -111,6 +111,29 @@ def test_members_that_no_backward_reached_are_skipped(name, options, set_to_none
     assert optimizer.state[next(ensemble.parameters())]["step"].tolist() == [3, 3, 3]
 
 
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_graph_from_before_the_step_is_refused(name, options):
+    ensemble, optimizer, _ = setup(name, options)
+    stale = loss(ensemble(randn(6, 5)))
+    loss(ensemble(randn(6, 5))).backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize(("eps", "size"), [(1e-4, 300.0), (1e-7, 0.0)])
+def test_float16_stays_finite_where_torch_does(eps, size):
+    models, options = [nn.Linear(3, 2).half() for _ in range(3)], {"lr": RATES, "eps": eps}
+    ensemble = Ensemble(models)
+    optimizers = [Lone(model, "Adam", options, i).optimizer for i, model in enumerate(models)]
+    optimizers.append(optim.Adam(ensemble, **options))
+    for parameter in nn.ModuleList([ensemble, *models]).parameters():
+        parameter.grad = torch.full_like(parameter, size)
+    for optimizer in optimizers * 3:
+        optimizer.step()
+    assert_same_state(ensemble, models, rtol=0, atol=2e-3)
+
+
 def test_a_zero_gradient_still_counts_as_reached():
     ensemble, optimizer, _ = setup("AdamW", {})
     (ensemble.route([0, 2], randn(2, 5)).sum() * -0.0).backward()

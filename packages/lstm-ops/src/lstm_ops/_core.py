@@ -58,4 +58,6 @@ def _autocasts(tensor: Tensor) -> bool:
     if tensor.is_cpu:
         return torch.is_autocast_enabled("cpu")
     device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # Dynamo in torch 2.11 cannot trace the question, so it is not asked about CUDA.
+    available = device == "cuda" or torch.amp.is_autocast_available(device)
+    return available and torch.is_autocast_enabled(device)

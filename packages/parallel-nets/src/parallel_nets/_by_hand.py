@@ -18,6 +18,7 @@ def applies(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype
         and x.dtype in (torch.float32, torch.float64)
         and type(x) is Tensor
+        and x.layout is torch.strided
         and type(weight) in (Tensor, torch.nn.Parameter)
         and _compat.runs_plainly()
         and x.numel() > 0

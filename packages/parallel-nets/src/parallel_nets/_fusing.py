@@ -81,6 +81,8 @@ def _in_columns(units: Sequence[_Unit], x: Tensor, members: Members) -> Tensor |
     lone = len(units) == 1 and not units[0].is_conv and units[0].activation is None
     if lone or not _by_hand.applies(x, tensors[0]):
         return None
+    if torch.is_grad_enabled() and not tensors[0].requires_grad:
+        return None  # torch would not save x, so the caller is free to change it
     takes_images = len(units[0].steps) > 1 and units[0].steps[0][0] is _direct.flatten_rows
     if takes_images and x.ndim > 2:
         x = x.flatten(2)

@@ -41,7 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if shape[0] == 1:  # one wide product serves every member
         wide = weight.reshape(n * width, depth)
         if not transposed:
-            y = F.linear(x.squeeze(0), wide, None if bias is None else bias.reshape(n * width))
+            rows = x[0] if x.is_sparse else x.squeeze(0)  # whose backward copies nothing
+            y = F.linear(rows, wide, None if bias is None else bias.reshape(n * width))
             return y.view(shape[1], n, width).transpose(0, 1)
         columns = x.squeeze(0).t()
         y = wide @ columns if bias is None else torch.addmm(bias.reshape(-1, 1), wide, columns)

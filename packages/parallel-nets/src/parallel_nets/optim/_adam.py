@@ -60,12 +60,12 @@ class Adam(MemberOptimizer):
         return grad
 
     def _apply(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], *factors: Tensor) -> None:
-        rate1, rate2, eps, step_size = (f.to(p.dtype) for f in factors)
+        rate1, rate2, eps, step_size = factors  # at least float32, since float16 lacks the range
         mean, square = state["exp_avg"], state["exp_avg_sq"]
-        mean.lerp_(grad, rate1)
-        scratch = grad * grad
-        square.lerp_(scratch, rate2)
-        torch.sqrt(square, out=scratch).add_(eps)
+        mean.lerp_(grad, rate1.to(p.dtype))
+        scratch = grad * rate2
+        square.mul_(1 - rate2).addcmul_(scratch, grad)
+        torch.sqrt(square.to(scratch.dtype), out=scratch).add_(eps)
         p.addcmul_(torch.div(mean, scratch, out=scratch), step_size)
 
     def _update(self, updates: list[Update]) -> None:
@@ -85,6 +85,8 @@ class Adam(MemberOptimizer):
             else:
                 rest.append(update)
         fused.run()
+        # The fused kernel leaves this out, and a graph from before the step would pass as valid.
+        torch.autograd.graph.increment_version([update.parameter for update in updates])
         if rest:
             super()._update(rest)
 
