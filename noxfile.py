@@ -109,8 +109,12 @@ def triton(session: nox.Session) -> None:
 def ray(session: nox.Session) -> None:
     """Shards and trainers on a local Ray cluster, in a network that has only loopback."""
     install(session, MEMBERS_WITH_RAY, [test_group(member) for member in RAY_MEMBERS])
+    # Ray's workers run at a low priority, and on a busy machine the ones that it starts early can
+    # miss their deadline, which leaves `ray.init` waiting for ever, deaf to a timeout's signal.
+    env = {"RAY_worker_niceness": "0", "RAY_prestart_worker_first_driver": "0"}
     for member in RAY_MEMBERS:  # one call each, since their test modules may share names
-        pytest(session, "-m", "ray", f"{member}/tests", under="scripts/loopback-only")
+        arguments = "-m", "ray", "--timeout-method=thread", f"{member}/tests"
+        pytest(session, *arguments, under="scripts/loopback-only", **env)
 
 
 @nox.session(python=PYTHONS)
