@@ -30,7 +30,7 @@ each_package = nox.parametrize("name", PACKAGES, ids=PACKAGES)
 def install(session: nox.Session, members: list[str], groups: list[str], *more: str) -> None:
     """Leaves exactly these members, their dependencies and these dependency groups."""
     # uv builds a path on its command line every time, but takes one in a file from its cache.
-    listed = Path(session.create_tmp(), "members.txt")
+    listed = Path(session.virtualenv.location, "members.txt")
     listed.write_text("".join(f"-e {member}\n" for member in members))
     session.install(
         "--exact",
@@ -109,9 +109,8 @@ def triton(session: nox.Session) -> None:
 def ray(session: nox.Session) -> None:
     """Shards and trainers on a local Ray cluster, in a network that has only loopback."""
     install(session, MEMBERS_WITH_RAY, [test_group(member) for member in RAY_MEMBERS])
-    # Ray's workers run at a low priority, and on a busy machine the ones that it starts early can
-    # miss their deadline, which leaves `ray.init` waiting for ever, deaf to a timeout's signal.
-    env = {"RAY_worker_niceness": "0", "RAY_prestart_worker_first_driver": "0"}
+    # Ray's workers starve at their usual priority, and a wait inside Ray ignores timeout signals.
+    env = {"RAY_worker_niceness": "0"}
     for member in RAY_MEMBERS:  # one call each, since their test modules may share names
         arguments = "-m", "ray", "--timeout-method=thread", f"{member}/tests"
         pytest(session, *arguments, under="scripts/loopback-only", **env)
