@@ -1,5 +1,6 @@
 """The arguments and results of a call, and the marks on those that hold a value for each member."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,11 @@ def as_stack(tensor: Any, n: int, name: str = "a PerMember input") -> Stack:
             f"{name} must have shape [B, {n}, ...] for {n} members, got {list(tensor.shape)}"
         )
     return Stack(tensor.transpose(0, axis))
+
+
+def entry_point(model: Any, method: str) -> Any:
+    """What a call runs: the method at a path such as "actor.get_action", or for "" the model."""
+    return operator.attrgetter(method)(model) if method else model
 
 
 def map_members(function: Callable[..., Any], results: list[Any]) -> Any:

@@ -35,9 +35,9 @@ def _is_implicit(name: str) -> bool:
     return name.startswith("__") and name not in _NOT_IN_A_CALL
 
 
-def names_used(roots: Iterable[Any]) -> set[str]:
+def names_used(roots: Iterable[Any], called: Iterable[str] = ()) -> set[str]:
     """The names in the code that `roots` lead to: classes, functions, and objects that hold any."""
-    names: set[str] = set(_CALLED_BY_TORCH)
+    names: set[str] = {*_CALLED_BY_TORCH, *called}
     scopes: list[tuple[Mapping[str, Any], bool]] = []  # and whether it is a class's
     seen: dict[int, Any] = {}
     pending = list(roots)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_nets._base import compat, objects
-from parallel_nets._base.arguments import leaves, map_members
+from parallel_nets._base.arguments import entry_point, leaves, map_members
 from parallel_nets._base.compare import same_values
 from parallel_nets._base.snapshot import Snapshot
 from parallel_nets._paths.loop_tensors import Inputs, Slices, is_recording
@@ -35,14 +35,15 @@ def run_loop(
     kwargs: dict[str, Any],
     *,
     exact_layouts: bool = False,
+    method: str = "",
 ) -> Any:
-    """The outputs with a leading member axis.
+    """The outputs of `method`, or of a plain call, with a leading member axis.
 
     `size` is the whole ensemble's, or None inside batched code, where attributes may not change.
     With `exact_layouts`, each tensor lies in memory as a lone member's does.
     """
     layers = [part for _, part in walk(layer)]
-    if reader := storage_reader(layers, leaves((args, kwargs))):
+    if reader := storage_reader(layers, leaves((args, kwargs)), method):
         if size is None:
             raise SideEffect(f"a layer inside it runs in a loop and may call {reader}()")
         exact_layouts = True
@@ -65,7 +66,7 @@ def run_loop(
         real.watch()
         call = inputs.of((args, kwargs), position)
         before = _fingerprint(call) if size is None else None
-        output = real.root(*call[0], **call[1])
+        output = entry_point(real.root, method)(*call[0], **call[1])
         if before is not None and before != _fingerprint(call):
             raise SideEffect("a layer inside it runs in a loop and changes its own arguments")
         return real, output

@@ -22,13 +22,15 @@ STORAGE_READERS = frozenset(
 class _Finding(NamedTuple):
     edits: Edits
     hooks: list[int]  # their keys, since adding a hook does not count as an edit
-    reader: str | None
+    readers: dict[str, str | None]  # by the method that is called
 
 
 _FINDINGS: WeakKeyDictionary[Blueprint, _Finding] = WeakKeyDictionary()
 
 
-def storage_reader(layers: Sequence[BaseLayer], arguments: Iterable[Any] = ()) -> str | None:
+def storage_reader(
+    layers: Sequence[BaseLayer], arguments: Iterable[Any] = (), method: str = ""
+) -> str | None:
     """A function that depends on the storage, if the code of `layers` or `arguments` names one."""
     blueprints = [layer._blueprint for layer in layers]
     hooks = [key for b in blueprints for name in compat.CALL_HOOKS for key in b.settings[name]]
@@ -36,13 +38,15 @@ def storage_reader(layers: Sequence[BaseLayer], arguments: Iterable[Any] = ()) -
     if found is None or found.edits.edition != "0" or found.hooks != hooks:
         edits = Edits()
         edits.follow(layers)
-        readers = _readers([[b.kind, b.settings, b.own] for b in blueprints])
+        found = _FINDINGS[blueprints[0]] = _Finding(edits, hooks, {})
+    if method not in found.readers:
+        readers = _readers([[b.kind, b.settings, b.own] for b in blueprints], method)
         if any("storage" in b.settings or "storage" in b.own for b in blueprints):
             readers.discard("storage")  # a common name for an attribute
-        found = _FINDINGS[blueprints[0]] = _Finding(edits, hooks, min(readers, default=None))
+        found.readers[method] = min(readers, default=None)
     functions = list(filter(callable, arguments))
-    return found.reader or (min(_readers(functions), default=None) if functions else None)
+    return found.readers[method] or (min(_readers(functions), default=None) if functions else None)
 
 
-def _readers(roots: list[Any]) -> set[str]:
-    return names_used(roots) & STORAGE_READERS
+def _readers(roots: list[Any], method: str = "") -> set[str]:
+    return names_used(roots, method.split(".")) & STORAGE_READERS
