@@ -1,5 +1,6 @@
 """n modules of one architecture as one module."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_nets._base import compat
-from parallel_nets._base.arguments import PerMember, as_stack, map_tensors
+from parallel_nets._base.arguments import PerMember, as_method, as_stack, map_tensors
 from parallel_nets._paths.compiled import compiled_call, enrol, original
 from parallel_nets._paths.engine import Engine, Plan, Root
 from parallel_nets._paths.loop import run_loop
@@ -19,6 +20,23 @@ from parallel_nets._storage.real_modules import plain_copy
 from parallel_nets._storage.selection import Members, Selection, as_index, as_indices, mark_zeroed
 from parallel_nets._storage.stacked import stack_into
 from spec_core.containers import map_leaves
+
+
+class _UnlessMembersHaveIt:
+    """A method that gives way to a submodule, tensor or attribute of the members with its name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._name = function, function.__name__
+
+    def __get__(self, ensemble: Any, kind: type | None = None) -> Any:
+        if ensemble is None:
+            return self._function
+        blueprint, name = ensemble._blueprint, self._name
+        tensors = ensemble._parameters, ensemble._buffers
+        for held in (ensemble._modules, *tensors, blueprint.settings):
+            if name in held:
+                return held[name]
+        return functools.partial(self._function, ensemble)
 
 
 class Ensemble(Root):
@@ -57,6 +75,11 @@ class Ensemble(Root):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(None, args, kwargs)
 
+    @_UnlessMembersHaveIt
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """As calling the ensemble, for another method. "actor.get_action" is a submodule's."""
+        return self._call(None, args, kwargs, as_method(method))
+
     def subset(self, indices: Sequence[int] | Tensor) -> "Subset":
         """A live view of some members. Only they are computed, and gradients reach the ensemble."""
         return Subset(self, as_indices(indices, self._size))
@@ -71,9 +94,10 @@ class Ensemble(Root):
         """A plain copy of member `i`, of the original class."""
         return plain_copy(self, as_index(i, self._size, "i"))
 
-    def plan(self) -> Plan:
-        """How each layer is run in the current mode, and why."""
-        return self._engine.plan(self, self._forced_loop)
+    def plan(self, *, method: str | None = None) -> Plan:
+        """How each layer is run in the current mode, and why: for `method`, or for all so far."""
+        chosen = None if method is None else as_method(method)
+        return self._engine.plan(self, self._forced_loop, chosen)
 
     def init_members(self, fn: Callable[[nn.Module], object]) -> Self:
         """Does `member.apply(fn)` for each member in turn."""
@@ -130,28 +154,31 @@ class Ensemble(Root):
         """The same for `route`, where nothing has a member axis."""
         return self._mark(self._size, args, kwargs)
 
-    def _call(self, indices: list[int] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(
+        self, indices: list[int] | None, args: Any, kwargs: dict[str, Any], method: str = ""
+    ) -> Any:
+        """`method` is "" for a plain call."""
         if torch.compiler.is_dynamo_compiling():
             from parallel_nets._paths.strict_export import exported_call, is_exporting
 
             if is_exporting():
-                return exported_call(self, indices, args, kwargs)
-            return compiled_call(self, indices, args, kwargs)
+                return exported_call(self, indices, args, kwargs, method)
+            return compiled_call(self, indices, args, kwargs, method)
         everyone = Members(range(self._size))
         if torch.compiler.is_exporting():
-            return original(self)._compute(everyone, indices, args, kwargs)
+            return original(self)._compute(everyone, indices, args, kwargs, method)
         if not compat.is_tracing():
-            return self._compute(everyone, indices, args, kwargs)
+            return self._compute(everyone, indices, args, kwargs, method)
         with warnings.catch_warnings():  # our own reads of sizes only check them or pick a method
             warnings.filterwarnings(
                 "ignore",
                 "Converting a tensor|torch.tensor results|Iterating",
                 module="parallel_nets",
             )
-            return self._compute(everyone, indices, args, kwargs)
+            return self._compute(everyone, indices, args, kwargs, method)
 
     def _compute(
-        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: dict[str, Any]
+        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: Any, method: str
     ) -> Any:
         n = self._size if indices is None else len(indices)
 
@@ -161,20 +188,24 @@ class Ensemble(Root):
             y = y.transpose(0, 1) if y.ndim > 1 else y
             return y if y.is_sparse else y.contiguous()
 
-        return map_tensors(batch_first, self._run(everyone, indices, *self._mark(n, args, kwargs)))
+        if method in ("", "forward"):
+            args, kwargs = self._mark(n, args, kwargs)
+        else:  # a subclass knows the arguments of `forward` only
+            args, kwargs = Ensemble._mark(self, n, args, kwargs)
+        return map_tensors(batch_first, self._run(everyone, indices, args, kwargs, method))
 
     def _run(
-        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: dict[str, Any]
+        self, everyone: Members, indices: list[int] | None, args: Any, kwargs: Any, method: str = ""
     ) -> Any:
         """The outputs for marked arguments, with a leading member axis of size n or 1."""
         if indices is not None:
             selection = Selection(self._engine.layers(self), indices, everyone)
-            output = self._run(selection.members, None, args, kwargs)
+            output = self._run(selection.members, None, args, kwargs, method)
             selection.write_back()
             return output
         if self._forced_loop:
-            return run_loop(self, everyone, self._size, args, kwargs)
-        return self._engine.run(self, everyone, self._size, args, kwargs)
+            return run_loop(self, everyone, self._size, args, kwargs, method=method)
+        return self._engine.run(self, everyone, self._size, args, kwargs, method)
 
 
 class Subset:
@@ -189,9 +220,16 @@ class Subset:
         return len(self._indices)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, "")
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """As calling the subset, for another method."""
+        return self._call(args, kwargs, as_method(method))
+
+    def _call(self, args: Any, kwargs: dict[str, Any], method: str) -> Any:
         if self._ensemble._size != self._size:
             raise RuntimeError(
                 f"this subset was taken from {self._size} members, and the ensemble now has "
                 f"{self._ensemble._size}; call subset() again"
             )
-        return self._ensemble._call(self._indices, args, kwargs)
+        return self._ensemble._call(self._indices, args, kwargs, method)

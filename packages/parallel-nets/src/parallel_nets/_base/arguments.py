@@ -1,6 +1,5 @@
 """The arguments and results of a call, and the marks on those that hold a value for each member."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -41,9 +40,32 @@ def as_stack(tensor: Any, n: int, name: str = "a PerMember input") -> Stack:
     return Stack(tensor.transpose(0, axis))
 
 
+def as_method(method: Any) -> str:
+    if not isinstance(method, str):
+        raise TypeError(f"method must be a method's name, as a str, got {type(method).__name__}")
+    if "" in method.split("."):
+        raise ValueError(
+            f"method must be a name such as 'get_value' or 'actor.get_action', got {method!r}"
+        )
+    return method
+
+
 def entry_point(model: Any, method: str) -> Any:
     """What a call runs: the method at a path such as "actor.get_action", or for "" the model."""
-    return operator.attrgetter(method)(model) if method else model
+    target = model
+    for name in method.split(".") if method else ():
+        try:
+            target = getattr(target, name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"method must name a method of {type(model).__name__}, got {method!r}: {error}"
+            ) from None
+    if not callable(target):
+        raise TypeError(
+            f"method must name a method of {type(model).__name__}, "
+            f"but {method!r} is a {type(target).__name__}"
+        )
+    return target
 
 
 def map_members(function: Callable[..., Any], results: list[Any]) -> Any:

@@ -20,7 +20,7 @@ _NOT_IN_A_CALL = ("__init__", "__getstate__", "__setstate__", "__reduce_ex__", "
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType)
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
@@ -62,10 +62,10 @@ def _visit(value: Any, names: set[str], scopes: list[tuple[Mapping[str, Any], bo
     """Adds to `names` and `scopes`, and returns what `value` leads to."""
     kind = type(value)
     if issubclass(kind, type):
-        scopes += [(vars(base), True) for base in value.__mro__ if not _is_library(base.__module__)]
+        scopes += [(vars(base), True) for base in value.__mro__ if not is_library(base.__module__)]
         return []
     if issubclass(kind, types.ModuleType):
-        if not _is_library(vars(value).get("__name__")):
+        if not is_library(vars(value).get("__name__")):
             scopes.append((vars(value), False))
         return []
     if kind in _NATIVE:  # it may have been imported under another name
@@ -77,7 +77,7 @@ def _visit(value: Any, names: set[str], scopes: list[tuple[Mapping[str, Any], bo
         return [value.__func__]
     if kind is types.FunctionType:
         scope = value.__globals__
-        if _is_library(scope.get("__name__")):
+        if is_library(scope.get("__name__")):
             return objects.parts(value)
         used = _names_in(value.__code__)
         names |= used

@@ -112,10 +112,12 @@ def _unpack(value: Any) -> Any:
     return type(value)(items)
 
 
-def compiled_call(ensemble: Root, indices: list[int] | None, args: Any, kwargs: Any) -> Any:
+def compiled_call(
+    ensemble: Root, indices: list[int] | None, args: Any, kwargs: Any, method: str
+) -> Any:
     if not compat.can_call_opaquely():
         everyone = Members(range(ensemble._size))
-        return compat.call_eagerly(ensemble._compute, everyone, indices, args, kwargs)
+        return compat.call_eagerly(ensemble._compute, everyone, indices, args, kwargs, method)
     guards = (ensemble._engine.edits.edition, [module.training for module in ensemble.modules()])
-    call = compat.tree_map(_encode, (indices, args, kwargs))
+    call = compat.tree_map(_encode, (indices, args, kwargs, method))
     return _unpack(compat.call_opaquely(_opaque, ensemble._token, guards, _tensors(ensemble), call))

@@ -22,12 +22,14 @@ from parallel_nets._paths.fusing import fuse
 from parallel_nets._paths.layer_rules import USER_RULES
 from parallel_nets._paths.loop import SideEffect, run_loop
 from parallel_nets._paths.loop_tensors import is_recording
+from parallel_nets._paths.loop_warning import Cause, warn_of_loop
 from parallel_nets._storage import attributes
 from parallel_nets._storage.blueprint import BaseLayer, Edits, walk
 from parallel_nets._storage.selection import Members
 from parallel_nets._storage.stacked import StackedLayer
 
 _CHAIN_LAYOUTS = (torch.strided, torch.sparse_coo)
+_WAYS = ("batched", "rule", "partly looped", "loop")  # from the best to the worst
 _HOOK_ADDED = (
     "forward leaves a new hook on one of its layers. Hooks are stored once, so each member's will "
     "run for all of them; register it in __init__, or remove it before forward returns"
@@ -54,6 +56,16 @@ class Plan(tuple[LayerPlan, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+class Findings(NamedTuple):
+    """What the calls of one method in one mode have shown. The dicts hold reasons by layer id."""
+
+    looped: dict[int, str]
+    notes: dict[int, str]
+
+    def with_loop(self, layer: BaseLayer, reason: str) -> "Findings":
+        return self._replace(looped=self.looped | {id(layer): reason})
+
+
 class Engine:
     """What has been worked out about one ensemble. A copy or a pickle starts afresh."""
 
@@ -61,10 +73,8 @@ class Engine:
         self.edits = Edits()
         self._edition = ""
         self._root_id = 0
-        # These three are keyed by the model's training flag, and the dicts then by layer id.
-        self._looped: dict[bool, dict[int, str]] = {False: {}, True: {}}
-        self._notes: dict[bool, dict[int, str]] = {False: {}, True: {}}
-        self._tried: set[bool] = set()
+        self._findings: dict[tuple[bool, str], Findings] = {}  # by training flag and method
+        self._warned: set[tuple[bool, str]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
@@ -82,10 +92,10 @@ class Engine:
         self._hooks = [
             layer._blueprint.settings[name] for layer in self._layers for name in compat.CALL_HOOKS
         ]
-        for looped in self._looped.values():
+        for found in self._findings.values():
             for layer in (root, *self._layers[1:]):
                 if layer._blueprint.kind in USER_RULES:
-                    looped.pop(id(layer), None)
+                    found.looped.pop(id(layer), None)
         self._edition, self._root_id = self.edits.edition, id(root)
 
     def layers(self, root: BaseLayer) -> list[BaseLayer]:
@@ -93,35 +103,38 @@ class Engine:
         return self._layers
 
     def run(
-        self, root: BaseLayer, members: Members, size: int, args: Any, kwargs: dict[str, Any]
+        self, root: BaseLayer, members: Members, size: int, args: Any, kwargs: Any, method: str
     ) -> Any:
-        """The outputs, with a leading member axis of size n or 1."""
+        """The outputs of `method`, with a leading member axis of size n or 1."""
         self._prepare(root)
-        if self._chain is not None and len(args) == 1 and not kwargs and not any(self._hooks):
+        chain = self._chain if method in ("", "forward") else None
+        if chain is not None and len(args) == 1 and not kwargs and not any(self._hooks):
             x = args[0]
             if isinstance(x, Stack) or (isinstance(x, Tensor) and x.layout in _CHAIN_LAYOUTS):
                 x = x.tensor if isinstance(x, Stack) else x.unsqueeze(0)
-                for step, layer in self._chain:
+                for step, layer in chain:
                     x = step(layer, x, members)
                 return x
         hooks = sum(map(len, self._hooks))
-        output = self._run_forward(root, members, size, args, kwargs)
+        output = self._run_forward(root, members, size, args, kwargs, method)
         added = sum(map(len, self._hooks)) - hooks
         if added:  # no error, since a hook that only looks does no harm
             warnings.warn(_HOOK_ADDED if added > 0 else _HOOK_REMOVED, RuntimeWarning, stacklevel=2)
         return output
 
     def _run_forward(
-        self, root: BaseLayer, members: Members, size: int, args: Any, kwargs: dict[str, Any]
+        self, root: BaseLayer, members: Members, size: int, args: Any, kwargs: Any, method: str
     ) -> Any:
         if is_recording():  # neither tracer can follow vmap
-            return run_loop(root, members, size, args, kwargs)
-        training = root.training
-        looped = dict(self._looped[training])
-        while not (self._unbatchable or id(root) in looped or static_reason(root)):
-            attempt = Attempt(root, members, set(looped), self._state)
+            return run_loop(root, members, size, args, kwargs, method=method)
+        key = root.training, method or "forward"
+        known = self._findings.get(key)
+        found = Findings({}, {}) if known is None else known
+        cause: Cause | None = None
+        while not (self._unbatchable or id(root) in found.looped or static_reason(root)):
+            attempt = Attempt(root, members, set(found.looped), self._state)
             try:
-                output = attempt.run(args, kwargs, first=training not in self._tried)
+                output = attempt.run(args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
                 raise
             except RuleError as error:
@@ -129,41 +142,59 @@ class Engine:
                 raise (error.__cause__ or error) from None
             except Exception as error:
                 attempt.roll_back()
-                fresh = (x for x in attempt.suspects(error) if id(x) not in looped)
-                looped[id(next(fresh, root))] = _reason(error)
+                fresh = (x for x in attempt.suspects(error) if id(x) not in found.looped)
+                found = found.with_loop(next(fresh, root), _reason(error))
+                if cause is None or not isinstance(error, SideEffect):  # which only follows
+                    cause = Cause.of(error, _reason(error))
             else:
-                self._notes[training].update(attempt.notes)
-                break
+                found.notes.update(attempt.notes)
+                self._findings[key] = found
+                return output
             finally:
                 attempt.release()
-        else:
-            exact = looped.get(id(root), "").endswith(READS_LAYOUT)
-            output = run_loop(root, members, size, args, kwargs, exact_layouts=exact)
-        self._looped[training] = looped
-        self._tried.add(training)
+        exact = found.looped.get(id(root), "").endswith(READS_LAYOUT)
+        reason = self._unbatchable or static_reason(root) or found.looped[id(root)]
+        output = run_loop(root, members, size, args, kwargs, exact_layouts=exact, method=method)
+        self._findings[key] = found
+        if key not in self._warned:
+            self._warned.add(key)
+            warn_of_loop(root, key[1], cause or Cause(reason))
         return output
 
-    def plan(self, root: BaseLayer, forced_loop: str | None) -> Plan:
+    def plan(self, root: BaseLayer, forced_loop: str | None, method: str | None) -> Plan:
+        """For `method`, or else the slowest way of each layer among the methods called so far."""
         self._prepare(root)
-        looped, notes = self._looped[root.training], self._notes[root.training]
-        direct = self._chain is not None and not any(self._hooks)
+        if method is not None:
+            return self._plan_of(root, forced_loop, method)
+        others = [name for mode, name in self._findings if mode == root.training]
+        plain = "forward" in others or self._chain is not None or not others
+        plans = [self._plan_of(root, forced_loop, "forward")] if plain else []
+        plans += [self._plan_of(root, forced_loop, name) for name in others if name != "forward"]
+        columns = zip(*plans, strict=True)
+        return Plan(max(rows, key=lambda row: _WAYS.index(row.method)) for rows in columns)
+
+    def _plan_of(self, root: BaseLayer, forced_loop: str | None, name: str) -> Plan:
+        found = self._findings.get((root.training, name))
+        looped, notes = ({}, {}) if found is None else (found.looped, found.notes)
+        direct = self._chain is not None and not any(self._hooks) and name == "forward"
         forced_loop = forced_loop or (None if direct else self._unbatchable)
+        where = "" if name == "forward" else f"in {name}(), "
         rows: list[LayerPlan] = []
         for path, layer in walk(root):
             kind = layer._blueprint.kind
             outer = next((row for row in rows if _decides_for(row, path)), None)
             cause = (not path and forced_loop) or static_reason(layer) or looped.get(id(layer))
             if outer is not None:
-                method, reason = outer.method, f"it is inside {outer.name or 'the model'}"
+                method, reason = outer.method, f"{where}it is inside {outer.name or 'the model'}"
             elif cause:
-                method, reason = "loop", cause
+                method, reason = "loop", where + cause
             elif kind in USER_RULES:
                 method, reason = "rule", "a registered rule"
             elif id(layer) in notes:
-                method, reason = "partly looped", notes[id(layer)]
+                method, reason = "partly looped", where + notes[id(layer)]
             elif direct:
                 method, reason = "batched", "part of a chain of known layers"
-            elif root.training in self._tried:
+            elif found is not None:
                 method, reason = "batched", "its forward runs once for all members"
             else:
                 method, reason = "batched", "expected; the first call will tell"

@@ -97,9 +97,11 @@ def _recorded(token: str, tensors: list[Tensor], form: Form, leaves: list[Any]) 
     return tuple(outputs)
 
 
-def exported_call(ensemble: Root, indices: list[int] | None, args: Any, kwargs: Any) -> Any:
+def exported_call(
+    ensemble: Root, indices: list[int] | None, args: Any, kwargs: Any, method: str
+) -> Any:
     leaves: list[Any] = []
-    form = _flatten((indices, args, kwargs), leaves)
+    form = _flatten((indices, args, kwargs, method), leaves)
     tensors = [*ensemble.parameters(), *ensemble.buffers()]
     outputs = _recorded(ensemble._token, tensors, form, leaves)
     return _unflatten(getattr(_Kept, _keep_output_form(ensemble._token)), outputs)

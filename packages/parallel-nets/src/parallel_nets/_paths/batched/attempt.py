@@ -12,11 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from parallel_nets._base import compat, objects
-from parallel_nets._base.arguments import Stack, leaves, map_tensors
+from parallel_nets._base.arguments import Stack, entry_point, leaves, map_tensors
 from parallel_nets._base.compare import Comparison
 from parallel_nets._base.snapshot import Snapshot
 from parallel_nets._math.layers import spread
-from parallel_nets._paths.batched.function_mode import BatchMode, ModelUnbatchable, Unbatchable
+from parallel_nets._paths.batched.function_mode import (
+    DRAWS_IN_PYTHON,
+    REPLACES_BUFFER,
+    BatchMode,
+    Changed,
+    ModelUnbatchable,
+    Unbatchable,
+)
 from parallel_nets._paths.batched.generators import Generators
 from parallel_nets._paths.batched.withheld import Withheld
 from parallel_nets._paths.layer_rules import rule_for
@@ -57,8 +64,9 @@ class Attempt:
         self._has_tags = False
         self.notes: dict[int, str] = {}  # by layer id: what was called once for each member
 
-    def run(self, args: Any, kwargs: dict[str, Any], *, first: bool) -> Any:
-        """The outputs, with a leading member axis of size n or 1."""
+    def run(self, args: Any, kwargs: dict[str, Any], method: str, *, first: bool) -> Any:
+        """The outputs of `method`, with a leading member axis of size n or 1."""
+        self._entries = ("forward", method.rpartition(".")[2])
         devices = self._devices(args, kwargs) if first else ()
         traced = self._members.compiled or not compat.can_read_generators()
         generators = self._generators = Generators(devices, first=first, traced=traced)
@@ -76,14 +84,14 @@ class Attempt:
             args = map_leaves(self._argument, args)
             kwargs = kwargs and map_leaves(self._argument, kwargs)
             with mode:
-                output = real.root(*args, **kwargs)
+                output = entry_point(real.root, method)(*args, **kwargs)
             if mode.failure is not None:
                 raise mode.failure
             self._require_unchanged()
             if generators.needs_last_check():
                 mode.before_drawing()
             if generators.python_moved():
-                raise ModelUnbatchable("it draws from Python's or NumPy's random generator")
+                raise ModelUnbatchable(DRAWS_IN_PYTHON)
             if any(tensor is p for tensor, _ in mode.undo for p in mode.parameters):
                 self._members.may_have_written = True
             return map_leaves(self._result, output)
@@ -154,7 +162,7 @@ class Attempt:
 
     def _note_function(self, name: str) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inside = [frame for frame in frames if frame.f_code.co_name == "forward"][:1]
+        inside = [frame for frame in frames if frame.f_code.co_name in self._entries][:1]
         layer = (self._layers_in(inside) or [self._root])[0]
         self.notes[id(layer)] = f"{name} is called once for each member"
 
@@ -185,7 +193,7 @@ class Attempt:
         if objects.is_fixed(first) or any(type(value) is not type(first) for value in values):
             if all(Comparison({}, {}).same(first, value) for value in values):
                 return first
-            raise Unbatchable(f"the members have come to differ in {name}")
+            raise Changed(f"the members have come to differ in {name}", name)
         held = objects.mutables([first]).values()
         if not any(isinstance(x, Tensor) or objects.is_opaque(x) for x in held) and all(
             Comparison({}, {}).same(first, value) for value in values[1:]
@@ -219,12 +227,11 @@ class Attempt:
             # Any layer may read an attribute, but a looped layer's buffers are updated in place.
             if name == "_buffers":
                 self._blamed = layer
-                raise Unbatchable("it replaces a buffer")
-            self._blamed = self._root
-            raise Unbatchable(f"it sets {layer._blueprint.kind.__name__}.{name}")
+                raise Unbatchable(REPLACES_BUFFER)
+            raise Changed(f"it sets {layer._blueprint.kind.__name__}.{name}", name)
         if changed := self._snapshot and self._snapshot.changed():
             name = next(name for name, value in self._held if id(value) in changed)
-            raise ModelUnbatchable(f"it edits {name}")
+            raise Changed(f"it edits {name}", name)
 
     def _divert(self, layer: BaseLayer, module: nn.Module) -> None:
         """Takes over the calls of a module whose own `forward` is not to run batched."""

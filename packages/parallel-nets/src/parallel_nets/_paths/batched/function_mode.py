@@ -34,6 +34,8 @@ _UNCHECKED = TRUSTED - DRAWING - TAKING_AXES - {*_EMPTY}
 _LAYOUT_READERS = STORAGE_READERS | {"data_ptr", "dim_order", "is_contiguous", "stride"}
 READS_LAYOUT = "which depends on how a tensor lies in memory"
 SEEDS = "it seeds or rewinds torch's random generator"
+DRAWS_IN_PYTHON = "it draws from Python's or NumPy's random generator"
+REPLACES_BUFFER = "it replaces a buffer"
 
 
 class Unbatchable(RuntimeError):
@@ -42,6 +44,14 @@ class Unbatchable(RuntimeError):
 
 class ModelUnbatchable(Unbatchable):
     """Looping over one layer would not help."""
+
+
+class Changed(ModelUnbatchable):
+    """About an attribute. It is found before or after the code has run, so no line raises it."""
+
+    def __init__(self, reason: str, attribute: str) -> None:
+        super().__init__(reason)
+        self.attribute = attribute
 
 
 class BatchMode(TorchFunctionMode):
