@@ -187,6 +187,14 @@ def are_plain_under_vmap(tensors: Iterable[Tensor | None]) -> bool:
     return len(levels) <= 1 and _hold_their_values(tensors)
 
 
+def is_only_mapped() -> bool:
+    """Whether a single `vmap` is all that needs to see an operation."""
+    if is_traced() or _look_for_names() or _in_dispatch_mode() or in_forward_mode():
+        return False
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return len(levels) == 1 and levels[0].key().name == "Vmap"
+
+
 def _hold_their_values(tensors: Iterable[Tensor | None]) -> bool:
     has_storage = torch._C._has_storage
     for tensor in tensors:

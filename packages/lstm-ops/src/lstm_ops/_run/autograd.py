@@ -4,7 +4,7 @@ The backward pass is itself a `Function`, so `create_graph=True` (which `torch.f
 sets) is as fast as without, until the gradient is differentiated in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,7 +33,7 @@ class Call:
     needs: Sequence[bool] = ()
 
 
-def _keep(ctx: Any, call: Call, operands: Sequence[Any], records: Tensor) -> None:
+def keep(ctx: Any, call: Call, operands: Sequence[Any], records: Tensor) -> None:
     ctx.call = call
     ctx.save_for_backward(*operands, records)
     ctx.mark_non_differentiable(records)
@@ -51,26 +51,38 @@ def _run_backward(call: Call, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple(backend.backward(cell, p, options, records, cotangents, needs))
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    *operands, records = ctx.saved_tensors
-    cell, options, needs = ctx.call.cell, ctx.call.options, ctx.needs_input_grad[:DIFFERENTIABLE]
-    call = Call(cell, options, ctx.call.backend, True, needs)
-    dy, dh, dc, dcells, _ = grads
-    cotangents = (dy, dh, dc if cell.has_c else None, dcells if options.return_cells else None)
-    tensors = (*operands, records, *cotangents)
-    results: Sequence[Tensor | None]
+def gradients(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
+    """`_run_backward`, in a way that whatever is now differentiating can follow."""
+    operands, cotangents = tensors[:OPERANDS], tensors[OPERANDS + 1 :]
     if torch.compiler.is_compiling():
-        results = _run_backward(call, tensors)
-    elif compat.in_forward_mode() or (
+        return _run_backward(call, tensors)
+    if compat.in_forward_mode() or (
         torch.is_grad_enabled() and any(map(compat.is_batched_gradient, cotangents))
     ):
-        results = reference.gradients(cell, options, needs, *operands, *cotangents)
-    elif torch.is_grad_enabled():
-        results = _LayerGradient.apply(*tensors, call)
-    else:
-        results = _run_backward(call, tensors)
+        return reference.gradients(call.cell, call.options, call.needs, *operands, *cotangents)
+    if torch.is_grad_enabled():
+        results: Sequence[Tensor] = _LayerGradient.apply(*tensors, call)
+        return results
+    return _run_backward(call, tensors)
+
+
+def backward_with(
+    find: Callable[[Call, Sequence[Any]], Sequence[Tensor | None]],
+    ctx: Any,
+    grads: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """The backward pass after `keep`, where `find` is like `gradients`."""
+    cell, options, needs = ctx.call.cell, ctx.call.options, ctx.needs_input_grad[:DIFFERENTIABLE]
+    dy, dh, dc, dcells, _ = grads
+    cotangents = (dy, dh, dc if cell.has_c else None, dcells if options.return_cells else None)
+    call = Call(cell, options, ctx.call.backend, True, needs)
+    results = find(call, (*ctx.saved_tensors, *cotangents))
     wanted = [grad if need else None for grad, need in zip(results, needs, strict=True)]
     return (*wanted, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE))
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    return backward_with(gradients, ctx, grads)
 
 
 class Layer(torch.autograd.Function):
@@ -90,7 +102,7 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: operators.Outputs) -> None:
-        _keep(ctx, inputs[-1], inputs[:-1], output[-1])
+        keep(ctx, inputs[-1], inputs[:-1], output[-1])
 
 
 class PlainLayer(torch.autograd.Function):
@@ -102,7 +114,7 @@ class PlainLayer(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> operators.Outputs:
         p, call = Operands(*args[:-1]), args[-1]
         outputs = operators.filled(call.backend.forward(call.cell, p, call.options, call.save))
-        _keep(ctx, call, p, outputs[-1])
+        keep(ctx, call, p, outputs[-1])
         return outputs
 
 
@@ -134,7 +146,7 @@ class _LayerGradient(torch.autograd.Function):
 
 def _keep_for_operator(ctx: Any, inputs: Sequence[Any], output: operators.Outputs) -> None:
     cell, p, options, _ = operators.split(inputs, operators.FORWARD_OWN)
-    _keep(ctx, Call(cell, options, None), p, output[-1])
+    keep(ctx, Call(cell, options, None), p, output[-1])
 
 
 operators.forward.register_autograd(_backward, setup_context=_keep_for_operator)

@@ -13,7 +13,7 @@ from lstm_ops._base import compat
 from lstm_ops._base.cell import LSTM_KIND, CellKind
 from lstm_ops._base.packed_weights import unpacked
 from lstm_ops._base.problem import DIFFERENTIABLE, HALVES, Operands, Options, Results
-from lstm_ops._run import autograd, jit, mapping, onnx, operators
+from lstm_ops._run import autograd, jit, mapping, members, onnx, operators
 
 _BFLOAT16_ROWS = 8  # fewer, over all steps, do not repay rounding the weights
 
@@ -69,6 +69,10 @@ def _dispatch(
 ) -> Results:  # fmt: skip
     """How a call reaches a kernel: directly, as a `Function` or as an operator."""
     with_grad = torch.is_grad_enabled()
+    if not plain and isinstance(backend, Native) and compat.is_only_mapped():
+        call = autograd.Call(cell, options, backend, with_grad)
+        mapped: Outputs = members.MappedLayer.apply(*p, call)
+        return mapped[:4]
     if with_grad and compat.in_transform():
         as_function = not torch.compiler.is_compiling()
     elif with_grad and any(t is not None and t.requires_grad for t in p[:DIFFERENTIABLE]):

@@ -16,6 +16,7 @@ _Batched = tuple[tuple[Tensor, ...], tuple[int, ...]]
 _BATCH_AXES = {
     "x": 1, "h0": -2, "c0": -2, "lengths": 0, "reset": 1, "dropout": 0, "keep_h": 1, "keep_c": 1,
 }  # fmt: skip
+_AXES = [_BATCH_AXES.get(name) for name in Operands._fields]
 
 
 def register() -> None:
@@ -23,12 +24,16 @@ def register() -> None:
     operators.backward.register_vmap(_backward)
 
 
+def shares_weights(dims: Sequence[Any]) -> bool:
+    """Whether only operands that have a batch axis are mapped."""
+    return all(dim is None or axis is not None for dim, axis in zip(dims, _AXES, strict=False))
+
+
 def _forward(info: Any, dims: Sequence[Any], *args: Any) -> _Batched:
     size = info.batch_size
-    axes = [_BATCH_AXES.get(name) for name in Operands._fields]
-    if all(dim is None or axis is not None for dim, axis in zip(dims, axes, strict=False)):
-        return _in_one_batch(size, dims, axes, args)
-    cell, p, options, (save,) = operators.split(_by_member(size, dims, args), operators.FORWARD_OWN)
+    if shares_weights(dims):
+        return _in_one_batch(size, dims, _AXES, args)
+    cell, p, options, (save,) = operators.split(by_member(size, dims, args), operators.FORWARD_OWN)
     if _may_bypass_operator(size, args):
         backend = operators.backend_for(cell, p, options, True)
         if isinstance(backend, native.Native):
@@ -40,7 +45,7 @@ def _forward(info: Any, dims: Sequence[Any], *args: Any) -> _Batched:
 def _backward(info: Any, dims: Sequence[Any], *args: Any) -> _Batched:
     """Each member has weight gradients of its own, so they cannot share a batch."""
     size = info.batch_size
-    cell, p, options, own = operators.split(_by_member(size, dims, args), operators.BACKWARD_OWN)
+    cell, p, options, own = operators.split(by_member(size, dims, args), operators.BACKWARD_OWN)
     if _may_bypass_operator(size, args):
         backend = operators.backend_for(cell, p, options, True)
         if isinstance(backend, native.Native):
@@ -58,10 +63,12 @@ def _may_bypass_operator(size: int, args: Sequence[Any]) -> bool:
 
 
 def _leading(size: int, dim: int | None, tensor: Tensor) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+    if dim is None:
+        return tensor.expand(size, *tensor.shape)
+    return tensor.movedim(dim, 0) if dim else tensor
 
 
-def _by_member(size: int, dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+def by_member(size: int, dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     return [
         _leading(size, dim, arg) if isinstance(arg, Tensor) else arg
         for arg, dim in zip(args, dims, strict=True)
