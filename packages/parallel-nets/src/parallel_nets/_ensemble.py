@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from parallel_nets._base import compat
-from parallel_nets._base.arguments import PerMember, as_method, as_stack, map_tensors
+from parallel_nets._base.arguments import as_method, marked
+from parallel_nets._base.member_axis import batch_first
 from parallel_nets._paths.compiled import compiled_call, enrol, original
 from parallel_nets._paths.engine import Engine, Plan, Root
 from parallel_nets._paths.loop import run_loop
@@ -19,7 +20,6 @@ from parallel_nets._storage.blueprint import stacked_tensors
 from parallel_nets._storage.real_modules import plain_copy
 from parallel_nets._storage.selection import Members, Selection, as_index, as_indices, mark_zeroed
 from parallel_nets._storage.stacked import stack_into
-from spec_core.containers import map_leaves
 
 
 class _UnlessMembersHaveIt:
@@ -142,13 +142,7 @@ class Ensemble(Root):
         """The arguments of one member's `forward`, with each per-member tensor as a `Stack`."""
         if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
             return args, kwargs
-
-        def mark(leaf: Any) -> Any:
-            if not isinstance(leaf, PerMember):
-                return leaf
-            return map_leaves(lambda x: None if x is None else as_stack(x, n), leaf.value)
-
-        return map_leaves(mark, args), kwargs and map_leaves(mark, kwargs)
+        return marked(n, args, kwargs)
 
     def _mark_rows(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The same for `route`, where nothing has a member axis."""
@@ -181,18 +175,11 @@ class Ensemble(Root):
         self, everyone: Members, indices: list[int] | None, args: Any, kwargs: Any, method: str
     ) -> Any:
         n = self._size if indices is None else len(indices)
-
-        def batch_first(y: Tensor) -> Tensor:
-            if y.shape[0] != n:
-                y = y.expand(n, *y.shape[1:])
-            y = y.transpose(0, 1) if y.ndim > 1 else y
-            return y if y.is_sparse else y.contiguous()
-
         if method in ("", "forward"):
             args, kwargs = self._mark(n, args, kwargs)
         else:  # a subclass knows the arguments of `forward` only
-            args, kwargs = Ensemble._mark(self, n, args, kwargs)
-        return map_tensors(batch_first, self._run(everyone, indices, args, kwargs, method))
+            args, kwargs = marked(n, args, kwargs)
+        return batch_first(self._run(everyone, indices, args, kwargs, method), n)
 
     def _run(
         self, everyone: Members, indices: list[int] | None, args: Any, kwargs: Any, method: str = ""

@@ -1,10 +1,13 @@
 """The arguments and results of a call, and the marks on those that hold a value for each member."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from parallel_nets._base.outputs import map_outputs
+from parallel_nets._base.tables import as_table, is_tensor_mapping, with_mappings
 from spec_core.containers import MismatchError, map_leaves
 
 
@@ -27,6 +30,37 @@ class Stack:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+
+
+class WithTables(NamedTuple):
+    """The only argument of a call whose own arguments have mappings of tensors among them."""
+
+    args: Any
+    kwargs: dict[str, Any]
+
+
+def marked(n: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of one member's call, with each per-member tensor as a `Stack`."""
+    tables = False
+
+    def own(leaf: Any) -> Any:
+        nonlocal tables
+        if not isinstance(leaf, Tensor) and is_tensor_mapping(leaf):
+            tables = True
+            return map_leaves(own, as_table(leaf, per_member=True))
+        return None if leaf is None else as_stack(leaf, n)
+
+    def mark(leaf: Any) -> Any:
+        nonlocal tables
+        if isinstance(leaf, PerMember):
+            return map_leaves(own, leaf.value)
+        if isinstance(leaf, Tensor) or not is_tensor_mapping(leaf):
+            return leaf
+        tables = True
+        return as_table(leaf)
+
+    args, kwargs = map_leaves(mark, args), kwargs and map_leaves(mark, kwargs)
+    return ((WithTables(args, kwargs),), {}) if tables else (args, kwargs)
 
 
 def as_stack(tensor: Any, n: int, name: str = "a PerMember input") -> Stack:
@@ -65,13 +99,19 @@ def entry_point(model: Any, method: str) -> Any:
             f"method must name a method of {type(model).__name__}, "
             f"but {method!r} is a {type(target).__name__}"
         )
-    return target
+    return functools.partial(_enter, target)
+
+
+def _enter(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is WithTables:
+        args, kwargs = with_mappings(args[0])
+    return target(*args, **kwargs)
 
 
 def map_members(function: Callable[..., Any], results: list[Any]) -> Any:
     """Joins the members' results, leaf by leaf."""
     try:
-        return map_leaves(function, *results)
+        return map_outputs(function, *results)
     except MismatchError as error:
         raise ValueError(f"every member must return the same structure, got {error}") from None
 

@@ -26,6 +26,14 @@ HOOK_OPTIONS = (
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 TENSOR_MARKS = ("_is_param", "_dynamo_static_input_type")  # what torch sets on a model's tensors
+TRANSFORM_CACHE = "_cached_x_y"
+# Tensors of torch's distributions that lack batch axes, and how many other axes each has.
+DISTRIBUTION_AXES = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
 _ABSENT: Any = object()
 # Without any of these, no `forward` is batched. `_private` adds those that have no plain form.
 _BATCHING_NEEDS = [
@@ -116,6 +124,33 @@ def refresh_rnn(module: nn.Module) -> None:
     weights = [getattr(module, name, None) for name in names]
     state["_flat_weights"] = weights
     state["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in weights]
+
+
+def distribution_fields(part: Any) -> dict[str, Any]:
+    """Those of a distribution or a transform, without the link to an inverse that it makes anew."""
+    fields: dict[str, Any] = vars(part)
+    if "_inv" not in fields or not isinstance(part, torch.distributions.Transform):
+        return fields
+    is_inverse = isinstance(part, _find("distributions.transforms._InverseTransform", object))
+    return fields if is_inverse else fields | {"_inv": None}
+
+
+def set_batch_shape(distribution: Any, shape: torch.Size) -> None:
+    """The caller checks that this took effect."""
+    vars(distribution)["_batch_shape"] = shape
+    if isinstance(distribution, torch.distributions.Wishart):
+        vars(distribution)["_batch_dims"] = [-1 - axis for axis in range(len(shape))]
+
+
+@functools.cache
+def all_true() -> Any:
+    """What distributions ask of a check. Without it, the check is made for each member."""
+    return _find("_is_all_true", None)
+
+
+def gamma_sampler() -> Any:
+    """What `Gamma` draws from. Without it, each member draws by itself."""
+    return _find("_standard_gamma", None)
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

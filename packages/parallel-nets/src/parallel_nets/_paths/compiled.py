@@ -6,6 +6,7 @@ The call's other arguments hold all that the result depends on, so that Dynamo g
 """
 
 import dataclasses
+import functools
 import uuid
 import weakref
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from parallel_nets._base import compat
 from parallel_nets._base.arguments import PerMember, leaves
+from parallel_nets._base.outputs import PARTS
 from parallel_nets._paths.engine import Root
 from parallel_nets._storage.blueprint import BaseLayer
 from parallel_nets._storage.selection import Members
@@ -82,8 +84,11 @@ def _opaque(token: str, guards: Any, tensors: list[Tensor], call: Any) -> Any:
 
 
 def _pack(value: Any) -> Any:
-    """An opaque call can return plain containers only, so namedtuples and dataclasses are dicts."""
-    if dataclasses.is_dataclass(value):
+    """An opaque call can return plain containers only, so records and distributions are dicts."""
+    make: Any = type(value)
+    if isinstance(value, PARTS):
+        names, make = list(vars(value)), functools.partial(_with_fields, make)
+    elif dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.init]
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
         names = list(value._fields)
@@ -94,8 +99,15 @@ def _pack(value: Any) -> Any:
     else:
         return _encode(value)
     key = f"{_RECORD}{id(type(value))}"
-    _RECORD_CLASSES[key] = type(value)
+    _RECORD_CLASSES.setdefault(key, make)
     return {key: {name: _pack(getattr(value, name)) for name in names}}
+
+
+def _with_fields(kind: type, /, **fields: Any) -> Any:
+    part: Any = object.__new__(kind)
+    for name, value in fields.items():
+        setattr(part, name, value)
+    return part
 
 
 def _unpack(value: Any) -> Any:

@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from parallel_nets._base.arguments import Stack, leaves, map_members, map_tensors
+from parallel_nets._base.arguments import Stack, WithTables, leaves, map_members, map_tensors
+from parallel_nets._base.tables import is_table
 from parallel_nets._math.layers import spread
 from parallel_nets._paths.engine import Root
 from parallel_nets._storage.selection import Members
+from spec_core.containers import map_leaves
 
 # Padding by this many rows costs less than another call.
 _FREE_PADDING = 8
+_GATHER = "and no distribution or TensorDict; call the ensemble or a subset instead"
 _BATCH_NORM = nn.BatchNorm1d.__bases__  # which synchronised and lazy ones share
 
 
@@ -24,6 +28,8 @@ def route_rows(ensemble: Root, index: Any, args: Any, kwargs: dict[str, Any]) ->
     index = _checked_index(index, n)
     batch = len(index)
     call = ensemble._mark_rows(args, kwargs)
+    if call[0] and isinstance(call[0][0], WithTables):
+        raise TypeError("route takes tensors, in tuples, lists, dicts or dataclasses, " + _GATHER)
     for leaf in leaves(call):
         if isinstance(leaf, Stack):
             raise TypeError("route takes one input for each row, [B, ...], and none per member")
@@ -34,7 +40,7 @@ def route_rows(ensemble: Root, index: Any, args: Any, kwargs: dict[str, Any]) ->
             )
     everyone = Members(range(n))
     if not batch or _couples_rows(ensemble):
-        output = ensemble._run(everyone, None, *call)
+        output = _plain(ensemble._run(everyone, None, *call))
         position = index * batch + torch.arange(batch)
         return map_tensors(lambda y: _rows(y, n, batch)[position], output)
     counts = torch.bincount(index, minlength=n)
@@ -48,12 +54,22 @@ def route_rows(ensemble: Root, index: Any, args: Any, kwargs: dict[str, Any]) ->
         position[rows.flatten()[real]] = done + real
         done += rows.numel()
         inputs = map_tensors(lambda x, rows=rows: Stack(x[rows]) if x.ndim else x, call)  # type: ignore[misc]
-        output = ensemble._run(everyone, None if len(group) == n else group, *inputs)
+        output = _plain(ensemble._run(everyone, None if len(group) == n else group, *inputs))
         outputs.append(map_tensors(lambda y, rows=rows: _rows(y, *rows.shape), output))  # type: ignore[misc]
     return map_members(
         lambda *parts: torch.cat(parts)[position] if isinstance(parts[0], Tensor) else parts[0],
         outputs,
     )
+
+
+def _plain(output: Any) -> Any:
+    def check(leaf: Any) -> Any:
+        if isinstance(leaf, Distribution) or is_table(leaf):
+            kind = type(leaf.empty if is_table(leaf) else leaf).__name__
+            raise TypeError(f"the members return a {kind}, but route returns tensors {_GATHER}")
+        return leaf
+
+    return map_leaves(check, output, is_leaf=is_table)
 
 
 def _checked_index(index: Any, n: int) -> Tensor:

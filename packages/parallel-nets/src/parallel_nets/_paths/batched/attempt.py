@@ -10,11 +10,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from parallel_nets._base import compat, objects
 from parallel_nets._base.arguments import Stack, entry_point, leaves, map_tensors
 from parallel_nets._base.compare import Comparison
+from parallel_nets._base.outputs import map_outputs
 from parallel_nets._base.snapshot import Snapshot
+from parallel_nets._base.tables import is_tensor_mapping, with_mappings
 from parallel_nets._math.layers import spread
 from parallel_nets._paths.batched.function_mode import (
     DRAWS_IN_PYTHON,
@@ -27,7 +30,7 @@ from parallel_nets._paths.batched.function_mode import (
 from parallel_nets._paths.batched.generators import Generators
 from parallel_nets._paths.batched.withheld import Withheld
 from parallel_nets._paths.layer_rules import rule_for
-from parallel_nets._paths.loop import CONSTANTS, run_loop
+from parallel_nets._paths.loop import CONSTANTS, SideEffect, run_loop
 from parallel_nets._storage.attributes import Key, stateful
 from parallel_nets._storage.blueprint import BaseLayer
 from parallel_nets._storage.real_modules import RealModules
@@ -94,7 +97,7 @@ class Attempt:
                 raise ModelUnbatchable(DRAWS_IN_PYTHON)
             if any(tensor is p for tensor, _ in mode.undo for p in mode.parameters):
                 self._members.may_have_written = True
-            return map_leaves(self._result, output)
+            return map_outputs(self._result, output)
         finally:
             compat.leave_vmap()
 
@@ -272,7 +275,7 @@ class Attempt:
                 mode.generators.drew()
             finally:
                 compat.resume_vmap(suspended)
-            return mode.hide(output)
+            return with_mappings(map_outputs(mode.hide, output))
         except Exception as error:
             mode.failure = error
             raise
@@ -281,6 +284,9 @@ class Attempt:
 
     def _loop(self, layer: BaseLayer, args: Any, kwargs: dict[str, Any]) -> Any:
         mode = self._mode
+        for leaf in leaves((args, kwargs)):  # whose tensors would keep their hidden axis
+            if isinstance(leaf, Distribution) or is_tensor_mapping(leaf):
+                raise SideEffect(f"a layer inside it loops and takes a {type(leaf).__name__}")
         call = map_tensors(
             lambda x: Stack(mode.reveal(x)) if mode.is_batched(x) else x, (args, kwargs)
         )
@@ -310,6 +316,11 @@ class Attempt:
         except Exception as error:
             raise RuleError from error
         for leaf in leaves(output):
+            if isinstance(leaf, Distribution):
+                raise RuleError from TypeError(
+                    f"the rule for {type(module).__name__} must return tensors, "
+                    f"got a {type(leaf).__name__}"
+                )
             if isinstance(leaf, Tensor) and leaf.shape[:1] != (members.n,):
                 raise RuleError from ValueError(
                     f"the rule for {type(module).__name__} must return tensors with a leading axis "

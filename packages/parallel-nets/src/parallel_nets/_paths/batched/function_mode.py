@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from parallel_nets._base import compat
 from parallel_nets._base.arguments import leaves, map_members, map_tensors
-from parallel_nets._paths.batched import vmap_safe
+from parallel_nets._paths.batched import distribution_rules, vmap_safe
 from parallel_nets._paths.batched.function_rules import COMPOSITES, RULES
 from parallel_nets._paths.batched.generators import Generators
 from parallel_nets._paths.batched.vmap_safe import DRAWING, TAKING_AXES, TRUSTED, VIEW_OR_COPY
@@ -139,6 +139,9 @@ class BatchMode(TorchFunctionMode):
         rule = RULES.get(func)
         if rule is None:
             return self._without_rule(func, args, kwargs)
+        return self._by_rule(rule, func, args, kwargs)
+
+    def _by_rule(self, rule: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         suspended = compat.suspend_vmap()
         try:
             reveal = self.reveal
@@ -201,6 +204,12 @@ class BatchMode(TorchFunctionMode):
             if in_place and args and isinstance(args[0], Tensor):
                 self.before_writing(args[0])
             return self.notice(func(*args, **kwargs))
+        if func is compat.all_true() or func is Tensor.__bool__:
+            answer = distribution_rules.common_answer(func, self.reveal(args[0]))
+            if answer is not None:
+                return answer
+        elif func in distribution_rules.RULES and self._unchecked:
+            return self._by_rule(distribution_rules.RULES[func], func, args, kwargs)
         if in_place:
             raise Unbatchable(f"it calls {name}, which works in place")
         return self._each_member(func, args, kwargs)

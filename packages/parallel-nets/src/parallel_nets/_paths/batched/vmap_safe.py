@@ -13,17 +13,17 @@ from torch import Tensor
 
 _ELEMENTWISE = """
 abs absolute acos add addcdiv addcmul asin atan atan2 atanh bitwise_and bitwise_not bitwise_or ceil
-celu clamp clamp_max clamp_min clip cos cosh div divide elu eq erf exp expm1 floor floor_divide
-fmod ge gelu gt hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan le leaky_relu lerp
-log log10 log1p log2 logaddexp logical_and logical_not logical_or logsigmoid lt masked_fill maximum
-minimum mish mul multiply nan_to_num ne neg pow reciprocal relu relu6 remainder round rsqrt rsub
-selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt square sub tan tanh
-tanhshrink threshold true_divide trunc where
+celu clamp clamp_max clamp_min clip cos cosh digamma div divide elu eq erf exp expm1 floor
+floor_divide fmod ge gelu gt hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan le
+leaky_relu lerp lgamma log log10 log1p log2 logaddexp logical_and logical_not logical_or logsigmoid
+lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg pow reciprocal relu relu6
+remainder round rsqrt rsub selu sigmoid sign silu sin sinh softplus softshrink softsign sqrt square
+sub tan tanh tanhshrink threshold true_divide trunc where
 """
 _SHAPE = """
-broadcast_tensors broadcast_to cat chunk clone concat concatenate detach diagonal expand expand_as
-flip gather index_select movedim narrow pad permute pixel_shuffle pixel_unshuffle repeat roll
-select split squeeze stack swapaxes t tile transpose tril triu unbind unflatten unsqueeze
+broadcast_tensors broadcast_to cat chunk clone concat concatenate detach diag_embed diagonal expand
+expand_as flip gather index_select movedim narrow pad permute pixel_shuffle pixel_unshuffle repeat
+roll select split squeeze stack swapaxes t tile transpose tril triu unbind unflatten unsqueeze
 """
 _REDUCTION = """
 all amax amin any argmax argmin cumsum glu log_softmax logsumexp max mean min norm normalize
@@ -49,10 +49,11 @@ normal_ relu_ sigmoid_ sqrt_ sub_ tanh_ uniform_ zero_ __iadd__ __idiv__ __imul_
 __itruediv__ __setitem__
 """
 _DRAWING = """
-alpha_dropout bernoulli bernoulli_ binomial dropout dropout1d dropout2d dropout3d exponential_
-feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d gru gumbel_softmax lstm
-multinomial normal normal_ poisson rand rand_like randint randint_like randn randn_like randperm
-rnn_relu rnn_tanh rrelu scaled_dot_product_attention uniform_ _sample_dirichlet _standard_gamma
+alpha_dropout bernoulli bernoulli_ binomial cauchy_ dropout dropout1d dropout2d dropout3d
+exponential_ feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d geometric_ gru
+gumbel_softmax lstm multinomial normal normal_ poisson rand rand_like randint randint_like randn
+randn_like randperm rnn_relu rnn_tanh rrelu scaled_dot_product_attention uniform_ _sample_dirichlet
+_standard_gamma
 """
 
 
@@ -62,7 +63,7 @@ def _functions(names: str, scopes: Any = (torch, Tensor, F)) -> frozenset[Any]:
 
 
 # vmap treats a member's 0-d argument to these as a vector, which changes the dtype or the shape.
-WITHOUT_SCALARS = _functions("addcdiv addcmul clamp clip index_select where")
+WITHOUT_SCALARS = _functions("addcdiv addcmul clamp clip index_select where xlogy")
 TRUSTED = (
     _functions(_ELEMENTWISE + _SHAPE + _REDUCTION + _POOLING + _OTHER)
     | _functions(" ".join(f"__{name}__" for name in _OPERATORS.split()), (Tensor,))
