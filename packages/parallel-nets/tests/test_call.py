@@ -183,7 +183,6 @@ class Outer(nn.Module):
         return self.agents.call("get_value", x)
 
 
-@pytest.mark.filterwarnings("ignore:.* runs in a loop")
 def test_members_may_call_an_ensemble_of_their_own():
     ensemble, models = build(Outer)
     assert_matches(ensemble, models, randn(6, 4))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from parallel_nets._base import compat
 from parallel_nets._base.arguments import as_method, marked
+from parallel_nets._base.compare import as_ignored
 from parallel_nets._base.member_axis import batch_first
 from parallel_nets._paths.compiled import compiled_call, enrol, original
 from parallel_nets._paths.engine import Engine, Plan, Root
@@ -43,16 +44,17 @@ class Ensemble(Root):
     """Copies of `members`, run together.
 
     `ensemble(x)` equals `torch.stack([member(x) for member in members], dim=1)`, leaf by leaf.
+    `ignore` names attributes, at any depth, in which the members may differ. Each keeps its own.
     """
 
     _forced_loop: ClassVar[str | None] = None
     _member_labels: ClassVar[tuple[str, ...]] = ("_engine", "_token")
 
-    def __init__(self, members: Iterable[nn.Module]) -> None:
+    def __init__(self, members: Iterable[nn.Module], *, ignore: Iterable[str] = ()) -> None:
         nn.Module.__init__(self)
-        self._stack(members)
+        self._stack(members, as_ignored(ignore))
 
-    def _stack(self, members: Iterable[nn.Module]) -> None:
+    def _stack(self, members: Iterable[nn.Module], ignored: tuple[str, ...] = ()) -> None:
         if isinstance(members, nn.Sequential) or not isinstance(members, Iterable):
             raise TypeError(f"members must be a list of modules, got a {type(members).__name__}")
         modules = list(members)
@@ -60,7 +62,7 @@ class Ensemble(Root):
             raise ValueError("members must hold at least one module, got none")
         self._size = len(modules)
         self._start_afresh()
-        stack_into(self, modules)
+        stack_into(self, modules, ignored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -2,10 +2,11 @@
 
 import collections
 import functools
+import itertools
 import types
 import weakref
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from parallel_nets._base import compat, objects
 
 Difference = tuple[str, Any, Any]  # the way to a field, and its two values
+_SHOWN_MAX_CHARS = 200
 _CONTAINERS = (collections.OrderedDict, dict, set, list)
 _STRUCTURE = frozenset(
     ("_parameters", "_buffers", "_modules", "training", compat.CALL_OVERRIDE, *compat.RNN_CACHES)
@@ -114,12 +116,19 @@ class Comparison:
     """Compares settings of two models, in which a reference to a model's own part is its path.
 
     A `lenient` one passes over what members may differ in: the values of tensors and arrays, the
-    state of generators and iterators, and whatever an object's own `==` leaves out.
+    state of generators and iterators, and whatever an object's own `==` leaves out. Fields with an
+    `ignored` name are passed over too.
     """
 
     def __init__(
-        self, first: dict[int, str], second: dict[int, str], *, lenient: bool = False
+        self,
+        first: dict[int, str],
+        second: dict[int, str],
+        *,
+        lenient: bool = False,
+        ignored: tuple[str, ...] = (),
     ) -> None:
+        self._ignored = ignored
         self._first, self._second, self._lenient = first, second, lenient
         self._seen: dict[tuple[int, int], tuple[Any, Any, Difference | None]] = {}
 
@@ -155,6 +164,8 @@ class Comparison:
         if type(a) is not type(b) and not _same_class(type(a), type(b)):
             return "", a, b
         for name in {**left, **right}:
+            if name[1:] in self._ignored:
+                continue
             found = self.difference(left.get(name, _MISSING), right.get(name, _MISSING))
             if found is not None:
                 return name + found[0], found[1], found[2]
@@ -190,9 +201,10 @@ _MISSING = _Missing()
 def _show(value: Any) -> str:
     if isinstance(value, Tensor):
         return _describe(value)
-    return (
-        f"an array of shape {list(value.shape)}" if isinstance(value, np.ndarray) else repr(value)
-    )
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {list(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= _SHOWN_MAX_CHARS else text[:_SHOWN_MAX_CHARS] + "..."
 
 
 def _describe(tensor: Tensor | None) -> str:
@@ -217,21 +229,35 @@ def _same_class(a: type, b: type) -> bool:
     return Comparison({id(a): ""}, {id(b): ""}).same(left, right)
 
 
-def _differences(a: nn.Module, b: nn.Module, gradients: bool) -> Iterator[tuple[str, Any, Any]]:
+class _Mismatch(NamedTuple):
+    what: str
+    left: Any
+    right: Any
+    attribute: str = ""  # the name that `ignore` would need, if that can help
+
+
+def _differences(
+    a: nn.Module, b: nn.Module, gradients: bool, ignored: tuple[str, ...]
+) -> Iterator[_Mismatch]:
     first, second = places(a), places(b)
-    comparison, strict = Comparison(first, second, lenient=True), Comparison(first, second)
+    comparison = Comparison(first, second, lenient=True, ignored=ignored)
+    strict = Comparison(first, second)
     pairs = zip(*(m.named_modules(remove_duplicate=False) for m in (a, b)), strict=True)
     for (path, x), (_, y) in pairs:
         prefix = path + "." if path else ""
         where = path or "the model"
         if not _same_class(type(x), type(y)):
-            yield f"the class of {where}", type(x).__qualname__, type(y).__qualname__
+            yield _Mismatch(f"the class of {where}", type(x).__qualname__, type(y).__qualname__)
         if first[id(x)] != second[id(y)]:
-            yield f"the layer that {where} is tied to", first[id(x)], second[id(y)]
+            yield _Mismatch(f"the layer that {where} is tied to", first[id(x)], second[id(y)])
         left, right = attributes(x), attributes(y)
         for name in {**left, **right}:
             u, v = left.get(name, _MISSING), right.get(name, _MISSING)
-            if name in labels(type(x)) or isinstance(u, Tensor) or isinstance(v, Tensor):
+            if (
+                name in (*ignored, *labels(type(x)))
+                or isinstance(u, Tensor)
+                or isinstance(v, Tensor)
+            ):
                 continue
             if name in compat.MODULE_INTERNALS and isinstance(u, dict):
                 u, v = list(u.values()), list(v.values())  # hooks are keyed by a global counter
@@ -239,22 +265,27 @@ def _differences(a: nn.Module, b: nn.Module, gradients: bool) -> Iterator[tuple[
             judge = strict if stored_once else comparison
             if found := judge.difference(u, v):
                 _refuse_handle(prefix + name + found[0], found[1], found[2])
-                yield prefix + name + found[0], _show(found[1]), _show(found[2])
+                ignorable = "" if name in compat.MODULE_INTERNALS else name
+                yield _Mismatch(
+                    prefix + name + found[0], _show(found[1]), _show(found[2]), ignorable
+                )
         for group in ("_modules", "_parameters", "_buffers"):
             held = [[k for k, item in vars(m)[group].items() if item is not None] for m in (x, y)]
             if held[0] != held[1]:
-                yield f"the {group[1:]} of {where}", held[0], held[1]
+                yield _Mismatch(f"the {group[1:]} of {where}", held[0], held[1])
         others = {**y._parameters, **y._buffers}
         for name, tensor in {**x._parameters, **x._buffers}.items():
             other = others.get(name)
             if _describe(tensor) != _describe(other):
-                yield prefix + name, _describe(tensor), _describe(other)
+                yield _Mismatch(prefix + name, _describe(tensor), _describe(other))
             if tensor is not None and other is not None:
                 if first[id(tensor)] != second[id(other)]:
                     what = f"the tensor that {prefix}{name} is tied to"
-                    yield what, first[id(tensor)], second[id(other)]
+                    yield _Mismatch(what, first[id(tensor)], second[id(other)])
                 if gradients and tensor.requires_grad != other.requires_grad:
-                    yield f"{prefix}{name}.requires_grad", tensor.requires_grad, other.requires_grad
+                    yield _Mismatch(
+                        f"{prefix}{name}.requires_grad", tensor.requires_grad, other.requires_grad
+                    )
 
 
 def _refuse_handle(where: str, a: Any, b: Any) -> None:
@@ -280,11 +311,40 @@ def check_member(module: Any, name: str) -> None:
             raise ValueError(f"{path} of {name} has no shape yet; call the lazy module once first")
 
 
+def as_ignored(ignore: Any) -> tuple[str, ...]:
+    if isinstance(ignore, str | bytes) or not isinstance(ignore, Iterable):
+        raise TypeError(f"ignore must be a tuple of names, such as ('optimizer',), got {ignore!r}")
+    names = tuple(ignore)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"each of ignore must be an attribute's name, as a str, got {name!r}")
+        if not name.isidentifier():
+            raise ValueError(
+                f"each of ignore must be one attribute's name, got {name!r}; "
+                "a name applies at any depth, so it needs no path"
+            )
+        if name in compat.MODULE_INTERNALS:
+            raise ValueError(f"ignore cannot hold {name!r}, which an ensemble keeps once for all")
+    return names
+
+
 def require_alike(
-    a: nn.Module, b: nn.Module, a_name: str, b_name: str, *, gradients: bool = True
+    a: nn.Module,
+    b: nn.Module,
+    a_name: str,
+    b_name: str,
+    *,
+    gradients: bool = True,
+    ignored: tuple[str, ...] = (),
 ) -> None:
-    for what, left, right in _differences(a, b, gradients):
-        raise ValueError(
-            f"members must have one architecture and the same settings, but they differ in {what}: "
-            f"{left} in {a_name}, {right} in {b_name}"
+    differences = _differences(a, b, gradients, ignored)
+    for first in differences:
+        message = (
+            "members must have one architecture and the same settings, but they differ in "
+            f"{first.what}: {first.left} in {a_name}, {first.right} in {b_name}"
         )
+        if first.attribute:
+            more = itertools.takewhile(lambda found: found.attribute, differences)
+            names = dict.fromkeys([*ignored, first.attribute, *(x.attribute for x in more)])
+            message += f". If that is meant, make the ensemble with ignore={tuple(names)!r}"
+        raise ValueError(message)

@@ -71,7 +71,7 @@ class Walk:
         if all(isinstance(value, Tensor) for value in values):
             self._held[key] = self._returned.get(key) or (self._function(*values), values)
             return self._held[key][0]
-        kind = type(first)
+        kind: Any = type(first)
         if any(type(value) is not kind for value in values):
             kinds = sorted({type(value).__name__ for value in values})
             raise cannot_stack(where, f"it is a {' in one and a '.join(kinds)} in another")

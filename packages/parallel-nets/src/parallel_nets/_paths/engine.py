@@ -17,6 +17,7 @@ from parallel_nets._base import compat
 from parallel_nets._base.arguments import Stack
 from parallel_nets._paths.batched.attempt import Attempt, RuleError, static_reason
 from parallel_nets._paths.batched.function_mode import READS_LAYOUT, Unbatchable
+from parallel_nets._paths.batched.own_values import Path
 from parallel_nets._paths.direct import chain_of
 from parallel_nets._paths.fusing import fuse
 from parallel_nets._paths.layer_rules import USER_RULES
@@ -61,6 +62,7 @@ class Findings(NamedTuple):
 
     looped: dict[int, str]
     notes: dict[int, str]
+    opened: frozenset[Path] = frozenset()  # the members' own objects that the code uses
 
     def with_loop(self, layer: BaseLayer, reason: str) -> "Findings":
         return self._replace(looped=self.looped | {id(layer): reason})
@@ -132,7 +134,7 @@ class Engine:
         found = Findings({}, {}) if known is None else known
         cause: Cause | None = None
         while not (self._unbatchable or id(root) in found.looped or static_reason(root)):
-            attempt = Attempt(root, members, set(found.looped), self._state)
+            attempt = Attempt(root, members, size, found.looped, found.opened, self._state)
             try:
                 output = attempt.run(args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
@@ -142,6 +144,9 @@ class Engine:
                 raise (error.__cause__ or error) from None
             except Exception as error:
                 attempt.roll_back()
+                if wanted := attempt.wanted() - found.opened:
+                    found = found._replace(opened=found.opened | wanted)
+                    continue
                 fresh = (x for x in attempt.suspects(error) if id(x) not in found.looped)
                 found = found.with_loop(next(fresh, root), _reason(error))
                 if cause is None or not isinstance(error, SideEffect):  # which only follows

@@ -79,19 +79,23 @@ def warn_of_loop(root: BaseLayer, method: str, cause: Cause) -> None:
     if line[:2] in warned:
         return
     warned.add(line[:2])
+    advice = _advice(cause, root._blueprint.ignored)
     message = (
         f"the ensemble of {kind.__name__} runs in a loop over its members, because of "
-        f"{line.file}:{line.number}: {cause.reason}. To batch it, {_advice(cause)}"
+        f"{line.file}:{line.number}: {cause.reason}. To batch it, {advice}"
     )
     module = line.scope.get("__name__", "<unknown>")
     warnings.warn_explicit(message, RuntimeWarning, line.file, line.number, module)
 
 
-def _advice(cause: Cause) -> str:
+def _advice(cause: Cause, ignored: tuple[str, ...]) -> str:
     found = (advice for words, advice in _ADVICE.items() if words in cause.reason)
     if cause.attribute is None or "come to differ" in cause.reason:
         return next(found, f"{_OWN_LAYER}, or give that a rule with register_rule")
-    return "return the value instead, or keep it in a buffer that is updated in place"
+    advice = "return the value instead, or keep it in a buffer that is updated in place"
+    if cause.attribute in ignored or not cause.attribute.isidentifier():
+        return advice
+    return f"{advice}, or pass ignore=({cause.attribute!r},) if it holds numbers or tensors"
 
 
 def _line_of(cause: Cause, root: BaseLayer, method: str) -> Line:

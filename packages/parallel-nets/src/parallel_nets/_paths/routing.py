@@ -20,6 +20,7 @@ from spec_core.containers import map_leaves
 # Padding by this many rows costs less than another call.
 _FREE_PADDING = 8
 _GATHER = "and no distribution or TensorDict; call the ensemble or a subset instead"
+_COUPLING = ("track_running_stats", "scale_grad_by_freq")
 _BATCH_NORM = nn.BatchNorm1d.__bases__  # which synchronised and lazy ones share
 
 
@@ -91,6 +92,8 @@ def _couples_rows(ensemble: Root) -> bool:
     for module in ensemble.modules():
         blueprint = vars(module).get("_blueprint")
         kind = type(module) if blueprint is None else blueprint.kind
+        if blueprint and not blueprint.own.keys().isdisjoint(_COUPLING):  # some members may
+            return True
         if issubclass(kind, _BATCH_NORM) and (module.training or module.running_mean is None):
             return True
         if module.training and getattr(module, "track_running_stats", False):

@@ -257,6 +257,8 @@ def gather(built: list[tuple[BaseLayer, Sequence[nn.Module]]]) -> None:
             isinstance(x, Tensor) and id(x) not in p for x, p in zip(values, parts, strict=True)
         ):
             return True
+        if name in root._blueprint.ignored and objects.mutables(values[:1], stop):
+            return True  # so that a `forward` that writes to it can stay batched
         alike = all(c.same(values[0], x) for c, x in zip(comparisons[1:], values[1:], strict=True))
         return not alike or _needs_own(values[0], stop)
 

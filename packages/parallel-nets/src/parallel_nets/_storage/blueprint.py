@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
+from parallel_nets._base import objects
 from parallel_nets._storage.sparse import Layout
 
 
@@ -24,13 +25,30 @@ class Blueprint:
     layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)  # of sparse tensors
     edited: set[str] = dataclasses.field(default_factory=set)  # settings that `forward` changed
     tags: list[str] = dataclasses.field(default_factory=list)  # attributes that lie on its tensors
+    ignored: tuple[str, ...] = ()  # of the whole model: the names in which members may differ
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Blueprint":
+        """Tensors that a `forward` has left in attributes are copied without their graphs."""
+        for key, (value, _) in objects.reach([self.own, self.settings], memo).items():
+            if isinstance(value, Tensor) and not value.is_leaf and key not in memo:
+                memo[key] = value.detach().clone()
+        copied = memo[id(self)] = object.__new__(Blueprint)
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tags": []} | state)
+        vars(self).update({"tags": [], "ignored": ()} | state)
         if state["version"] == 1:  # where members could hold one list, copied for each call
             self.version, self.common, self.layouts, self.edited = 2, [], {}, set()
             for values in self.own.values():
                 values[:] = [copy.copy(x) if type(x) in (list, dict, set) else x for x in values]
+
+    def own_values(self, name: str, size: int) -> list[Any]:
+        """The members' values of `name`, which must not be a mutable setting."""
+        if name not in self.own:
+            self.own[name] = [self.settings.pop(name, Unset)] * size
+            self.outdate_plans()
+        return self.own[name]
 
     def note_tag(self, name: str) -> None:
         """Records the attribute `name`, if it is one that lies on a tensor: see `tags`."""

@@ -55,7 +55,8 @@ def _check_fits(root: BaseLayer, index: int, module: nn.Module, name: str) -> No
             vars(mine[path]).pop(attribute, None)
             if attribute in given:
                 vars(mine[path])[attribute] = given[attribute]
-    require_alike(current, module, "the ensemble", name, gradients=False)
+    ignored = root._blueprint.ignored
+    require_alike(current, module, "the ensemble", name, gradients=False, ignored=ignored)
 
 
 def set_member(

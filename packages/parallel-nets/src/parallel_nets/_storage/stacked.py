@@ -75,16 +75,17 @@ class StackedLayer(BaseLayer):
         return ", ".join(f"{name}={list(p.shape)}" for name, p in held if p is not None)
 
 
-def stack_into(root: StackedLayer, members: Sequence[nn.Module]) -> None:
+def stack_into(root: StackedLayer, members: Sequence[nn.Module], ignored: tuple[str, ...]) -> None:
     """Fills the empty `root` with copies of `members`."""
     for i, member in enumerate(members):
         compare.check_member(member, f"member {i}")
         if i:
-            compare.require_alike(members[0], member, "member 0", f"member {i}")
+            compare.require_alike(members[0], member, "member 0", f"member {i}", ignored=ignored)
             _require_same_mode(members[0], member, i)
     memo: dict[int, Any] = {}
     built: list[tuple[BaseLayer, Sequence[nn.Module]]] = []
     _stack_tree(root, members, memo, built)
+    root._blueprint.ignored = ignored
     attributes.gather(built)
     for layer, _ in built:
         if layer is not root:  # so that a hook added to the stacked layer reaches every member

@@ -4,9 +4,9 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from torch.distributions import Distribution
 
 from parallel_nets._base import compat, objects
 from parallel_nets._base.arguments import Stack, entry_point, leaves, map_tensors
-from parallel_nets._base.compare import Comparison
 from parallel_nets._base.outputs import map_outputs
 from parallel_nets._base.snapshot import Snapshot
 from parallel_nets._base.tables import is_tensor_mapping, with_mappings
@@ -28,11 +27,11 @@ from parallel_nets._paths.batched.function_mode import (
     Unbatchable,
 )
 from parallel_nets._paths.batched.generators import Generators
-from parallel_nets._paths.batched.withheld import Withheld
+from parallel_nets._paths.batched.own_values import OwnValues, Path
 from parallel_nets._paths.layer_rules import rule_for
 from parallel_nets._paths.loop import CONSTANTS, SideEffect, run_loop
 from parallel_nets._storage.attributes import Key, stateful
-from parallel_nets._storage.blueprint import BaseLayer
+from parallel_nets._storage.blueprint import BaseLayer, Unset, walk
 from parallel_nets._storage.real_modules import RealModules
 from parallel_nets._storage.selection import Members
 from spec_core.containers import map_leaves
@@ -55,12 +54,18 @@ class Attempt:
     """After `run` has raised, `suspects` lists the layers to blame, innermost first."""
 
     def __init__(
-        self, root: BaseLayer, members: Members, looped: set[int], state: list[Key]
+        self,
+        root: BaseLayer,
+        members: Members,
+        size: int,
+        looped: Container[int],
+        opened: Container[Path],
+        state: list[Key],
     ) -> None:
         """`state` names the settings that hold something mutable."""
         self._held = [(name, blueprint.settings[name]) for blueprint, name in state]
         self._snapshot: Snapshot | None = None
-        self._withheld: dict[int, Withheld] = {}
+        self._size, self._opened, self._ignored = size, opened, root._blueprint.ignored
         self._root, self._members, self._looped = root, members, looped
         self._real: RealModules | None = None
         self._blamed: BaseLayer | None = None
@@ -77,10 +82,14 @@ class Attempt:
         try:
             mode = self._mode = BatchMode(self._members.n, level, generators)
             mode.on_loop = self._note_function
-            real = self._real = RealModules(self._root, self._parameter, self._buffer, self._own)
+            own = self._own = OwnValues(mode, self._members, self._ignored, self._opened)
+            real = RealModules(self._root, self._parameter, self._buffer, own.attribute)
+            self._real = real
+            self._held += own.held
             self._has_tags = real.has_tags
             for layer, module in real.pairs:
                 self._divert(layer, module)
+                own.guard(module)
             if self._held:
                 self._watch_objects(real)
             real.watch()
@@ -90,14 +99,17 @@ class Attempt:
                 output = entry_point(real.root, method)(*args, **kwargs)
             if mode.failure is not None:
                 raise mode.failure
-            self._require_unchanged()
+            writes = self._writes(real)
             if generators.needs_last_check():
                 mode.before_drawing()
             if generators.python_moved():
                 raise ModelUnbatchable(DRAWS_IN_PYTHON)
             if any(tensor is p for tensor, _ in mode.undo for p in mode.parameters):
                 self._members.may_have_written = True
-            return map_outputs(self._result, output)
+            output = map_outputs(self._result, output)
+            for write in writes:
+                write()
+            return output
         finally:
             compat.leave_vmap()
 
@@ -130,25 +142,20 @@ class Attempt:
             for name in stateful(layer._blueprint):
                 if id(value := layer._blueprint.settings[name]) in hidden:
                     reason = f"it uses {name}, whose use cannot be undone"
-                    module.__dict__[name] = self._withhold([value], reason)
-
-    def _withhold(self, values: list[Any], reason: str) -> Any:
-        mode = self._mode
-
-        def refuse() -> NoReturn:
-            mode.failure = Unbatchable(reason)
-            raise mode.failure
-
-        return self._withheld.setdefault(id(values[0]), Withheld(values, refuse))
+                    module.__dict__[name] = self._own.withhold([value], reason)
 
     def release(self) -> None:
         """Breaks the reference cycles, so that activations are freed without the collector."""
         self._mode.on_loop = self._mode.failure = None
         self._generators.settle()
-        self._withheld.clear()
         for _, module in self._real.pairs if self._real else ():
             module.__dict__.pop(compat.CALL_OVERRIDE, None)
         self._real = None
+
+    def wanted(self) -> set[Path]:
+        """The withheld objects that the code used, and that another attempt could open."""
+        linked = {name for _, layer in walk(self._root) for name in layer._blueprint.linked}
+        return {path for path in self._own.wanted if path[0] not in linked}
 
     def suspects(self, error: BaseException) -> list[BaseLayer]:
         if self._blamed is not None:
@@ -156,7 +163,8 @@ class Attempt:
         if isinstance(error, ModelUnbatchable):
             return [self._root]
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        return self._layers_in(reversed(frames))
+        layers = self._layers_in(reversed(frames))  # one with its own `__call__` cannot loop alone
+        return [layer for layer in layers if layer._blueprint.kind.__call__ is nn.Module.__call__]
 
     def _layers_in(self, frames: Iterable[FrameType]) -> list[BaseLayer]:
         layers = {id(module): layer for layer, module in self._real.pairs} if self._real else {}
@@ -171,39 +179,16 @@ class Attempt:
 
     def _parameter(self, stacked: Tensor) -> Any:
         if stacked.is_sparse:
-            return self._withhold([stacked], "it uses a sparse parameter")
+            return self._own.withhold([stacked], "it uses a sparse parameter")
         self._mode.parameters.append(self._members.of(stacked))
         hidden = compat.hide_axis(self._mode.parameters[-1], 0, self._mode.level)
         return compat.as_parameter(hidden)
 
     def _buffer(self, stacked: Tensor) -> Any:
         if stacked.is_sparse:
-            return self._withhold([stacked], "it uses a sparse buffer")
+            return self._own.withhold([stacked], "it uses a sparse buffer")
         self._mode.lasting.append(self._members.of(stacked))
         return compat.hide_axis(self._mode.lasting[-1], 0, self._mode.level)
-
-    def _own(self, name: str, values: list[Any], is_label: bool) -> Any:
-        if is_label:
-            return values[self._members.indices[0]]
-        values = [self._members.of(values[i]) for i in self._members.indices]
-        first = values[0]
-        if all(isinstance(value, Tensor) for value in values):
-            forms = {(x.shape, x.dtype, x.device, x.layout) for x in values}
-            if len(forms) > 1 or first.layout is not torch.strided:
-                return self._withhold(values, f"it uses {name}, which cannot be stacked")
-            self._mode.copies.append(torch.stack(values))
-            return self._mode.hide(self._mode.copies[-1])
-        if objects.is_fixed(first) or any(type(value) is not type(first) for value in values):
-            if all(Comparison({}, {}).same(first, value) for value in values):
-                return first
-            raise Changed(f"the members have come to differ in {name}", name)
-        held = objects.mutables([first]).values()
-        if not any(isinstance(x, Tensor) or objects.is_opaque(x) for x in held) and all(
-            Comparison({}, {}).same(first, value) for value in values[1:]
-        ):
-            self._held.append((name, first))
-            return first
-        return self._withhold(values, f"it uses {name}, of which each member has its own")
 
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, Stack):
@@ -225,16 +210,43 @@ class Attempt:
             raise Unbatchable(f"it returns a {type(leaf).__name__}")
         return leaf
 
-    def _require_unchanged(self) -> None:
-        for layer, _, name in self._real.changes() if self._real else ():
+    def _assignments(self) -> list[tuple[BaseLayer, nn.Module, str]]:
+        """The ignored attributes that the code has set. It raises if anything else has changed."""
+        changes = self._real.changes() if self._real else []
+        for layer, _, name in changes:
             # Any layer may read an attribute, but a looped layer's buffers are updated in place.
             if name == "_buffers":
                 self._blamed = layer
                 raise Unbatchable(REPLACES_BUFFER)
-            raise Changed(f"it sets {layer._blueprint.kind.__name__}.{name}", name)
+            blueprint = layer._blueprint
+            if name not in self._ignored or name in blueprint.linked or name in stateful(blueprint):
+                raise Changed(f"it sets {blueprint.kind.__name__}.{name}", name)
         if changed := self._snapshot and self._snapshot.changed():
             name = next(name for name, value in self._held if id(value) in changed)
             raise Changed(f"it edits {name}", name)
+        return changes
+
+    def _writes(self, real: RealModules) -> list[Callable[[], None]]:
+        """The steps that give the members what the code has put in ignored attributes."""
+        assigned: list[Any] = [
+            (name, vars(module).get(name, Unset), functools.partial(self._store, layer, name))
+            for layer, module, name in self._assignments()
+        ]
+        if not (assigned or self._own.edited()):
+            return []
+        foreign = {*map(id, real.memo.values()), *(self._snapshot.graph if self._snapshot else ())}
+        return self._own.writes(assigned, foreign)
+
+    def _store(self, layer: BaseLayer, name: str, index: int, value: Any) -> None:
+        layer._blueprint.own_values(name, self._size)[index] = value
+
+    def _require_seen_by(self, layer: BaseLayer) -> None:
+        """A layer that runs apart reads the members' own attributes, which have no writes yet."""
+        assigned, edited = self._assignments(), self._own.edited()
+        for _, part in walk(layer) if assigned or edited else ():
+            if part._blueprint.own or any(part is owner for owner, _, _ in assigned):
+                name = assigned[0][2] if assigned else edited[0].name
+                raise Changed(f"it edits {name} before a layer that loops", name)
 
     def _divert(self, layer: BaseLayer, module: nn.Module) -> None:
         """Takes over the calls of a module whose own `forward` is not to run batched."""
@@ -261,7 +273,7 @@ class Attempt:
         active = compat.pop_function_mode()
         try:
             mode.refuse_checkpointing()
-            self._require_unchanged()
+            self._require_seen_by(layer)
             suspended = compat.suspend_vmap()
             try:
                 for buffer in layer.buffers():
@@ -296,9 +308,10 @@ class Attempt:
         self, rule: Callable[..., Any], layer: BaseLayer, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         members = self._members
+        unopened = OwnValues(self._mode, members, self._ignored, ())
 
         def own(name: str, values: list[Any], is_label: bool) -> Any:
-            value = self._own(name, values, is_label)
+            value = unopened.attribute(name, values, is_label)
             return self._mode.reveal(value) if issubclass(type(value), Tensor) else value
 
         def tensor(stacked: Tensor) -> Any:  # tags must not stay on the stacked tensor itself
@@ -308,12 +321,16 @@ class Attempt:
         real = RealModules(layer, tensor, tensor, own)
         real.put_tags()
         module = real.root
+        for _, part in real.pairs:
+            unopened.guard(part)
         args, kwargs = map_tensors(
             lambda x: spread(self._mode.reveal(x), members.n), (args, kwargs)
         )
         try:
             output = rule(module, *args, **kwargs)
         except Exception as error:
+            if isinstance(self._mode.failure, Unbatchable):  # it used what differs among members
+                raise self._mode.failure from None
             raise RuleError from error
         for leaf in leaves(output):
             if isinstance(leaf, Distribution):

@@ -45,8 +45,8 @@ rmatmul rmul rpow rsub rtruediv sub truediv xor
 _PROPERTIES = "T device dtype is_cpu is_cuda is_meta is_nested is_sparse layout mT ndim shape"
 _WRITING = """
 add_ clamp_max_ clamp_min_ copy_ div_ elu_ exp_ fill_ hardtanh_ leaky_relu_ masked_fill_ mul_ neg_
-normal_ relu_ sigmoid_ sqrt_ sub_ tanh_ uniform_ zero_ __iadd__ __idiv__ __imul__ __isub__
-__itruediv__ __setitem__
+normal_ relu_ scatter_add_ scatter_reduce_ sigmoid_ sqrt_ sub_ tanh_ uniform_ zero_ __iadd__
+__idiv__ __imul__ __isub__ __itruediv__ __setitem__
 """
 _DRAWING = """
 alpha_dropout bernoulli bernoulli_ binomial cauchy_ dropout dropout1d dropout2d dropout3d
