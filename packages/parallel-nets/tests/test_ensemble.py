@@ -390,5 +390,5 @@ def test_other_bad_arguments():
         Ensemble([zoo.mlp(torch.compile(nn.Tanh(), backend="eager"))])
     with pytest.raises(TypeError, match="cannot be called alone"):
         ensemble.get_submodule("0")(randn(4, 5))
-    with pytest.raises(TypeError, match="got Normal"):
-        Ensemble([zoo.Custom(lambda m, x: torch.distributions.Normal(x, 1))] * 2)(randn(4))
+    with pytest.raises(TypeError, match="got slice"):
+        Ensemble([zoo.Custom(lambda m, x: slice(x))] * 2)(randn(4))

@@ -300,3 +300,53 @@ def test_a_model_with_ignored_values_compiles():
     compiled = torch.compile(ensemble, fullgraph=True, backend="aot_eager")
     assert_matches(ensemble, models, randn(5, 4), call=compiled)
     assert not unbatched(ensemble)
+
+
+class Switch(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.fc, self.log = nn.Linear(4, 2).double(), {"outputs": []}
+        self.act = getattr(self, name)
+
+    def up(self, x):
+        return self.fc(x) + 1
+
+    def down(self, x):
+        return self.fc(x) - 1
+
+    def forward(self, x):
+        return self.act(x)
+
+    def record(self, x):
+        self.log["outputs"].append(self.fc(x).detach())
+        self.log["rows"] = len(x)
+        return sum(self.log["outputs"])
+
+
+def test_a_new_member_may_bring_another_method_or_lack_an_attribute():
+    models = [Switch("up"), Switch("up")]
+    for model in models:
+        model.note = "old"
+    ensemble = Ensemble(models, ignore=["act", "note"])
+    models[1] = Switch("down")
+    ensemble.set_member(1, models[1])
+    assert [hasattr(member, "note") for member in members(ensemble)] == [True, False]
+    with loops(match="it uses act"):
+        assert_matches(ensemble, models, randn(5, 4))
+
+
+def test_containers_in_an_ignored_attribute_grow_as_each_members_would():
+    models = [Switch("up"), Switch("up")]
+    ensemble = Ensemble(models, ignore=["log"])
+    for _ in range(3):
+        assert_call(ensemble, models, "record", randn(5, 4))
+    assert not unbatched(ensemble)
+    torch.testing.assert_close([m.log for m in members(ensemble)], [m.log for m in models])
+
+
+def test_a_bad_input_leaves_no_mark():
+    ensemble, models = policies()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        ensemble(randn(5, 3), randn(5, 2))
+    assert_matches(ensemble, models, randn(5, 4), randn(5, 2))
+    assert not unbatched(ensemble)

@@ -288,6 +288,7 @@ def adopt(pairs: list[tuple[BaseLayer, nn.Module]], index: int, size: int) -> No
     """Gives member `index` the attributes of a plain member, whose modules are in `pairs`."""
     layers = [layer for layer, _ in pairs]
     blueprints = [layer._blueprint for layer in layers]
+    ignored = blueprints[0].ignored
     stored = [b.settings if HOOKS in b.settings or HOOKS in b.own else {} for b in blueprints]
     row, parts = _attributes(pairs, stored), _replacements(pairs)
     paths = {key: str(id(part)) for key, part in parts.items()}
@@ -297,11 +298,11 @@ def adopt(pairs: list[tuple[BaseLayer, nn.Module]], index: int, size: int) -> No
         for (blueprint, name), value in row.items()
         if is_state(blueprint.kind, name)
         and name not in blueprint.own
-        and not isinstance(value, types.MethodType)
+        and (name in ignored or not isinstance(value, types.MethodType))
         and not comparison.same(blueprint.settings.get(name, Unset), value)
     }
     differing |= {
-        (b, name) for b in blueprints for name in b.tags if name in b.settings
+        (b, name) for b in blueprints for name in (*b.tags, *ignored) if name in b.settings
     } - row.keys()
     if differing:
         separate(layers, differing, index, size, {})

@@ -59,7 +59,7 @@ class Attempt:
         members: Members,
         size: int,
         looped: Container[int],
-        opened: Container[Path],
+        opened: frozenset[Path],
         state: list[Key],
     ) -> None:
         """`state` names the settings that hold something mutable."""
@@ -86,10 +86,12 @@ class Attempt:
             real = RealModules(self._root, self._parameter, self._buffer, own.attribute)
             self._real = real
             self._held += own.held
+            if self._opened and (linked := self._linked(self._opened)):
+                raise Changed(f"{min(linked)[0]} has come to refer to the model", min(linked)[0])
             self._has_tags = real.has_tags
             for layer, module in real.pairs:
                 self._divert(layer, module)
-                own.guard(module)
+            own.guard(module for _, module in real.pairs)
             if self._held:
                 self._watch_objects(real)
             real.watch()
@@ -154,8 +156,13 @@ class Attempt:
 
     def wanted(self) -> set[Path]:
         """The withheld objects that the code used, and that another attempt could open."""
-        linked = {name for _, layer in walk(self._root) for name in layer._blueprint.linked}
-        return {path for path in self._own.wanted if path[0] not in linked}
+        return self._own.wanted - self._linked(self._own.wanted)
+
+    def _linked(self, paths: Iterable[Path]) -> set[Path]:
+        """Those that lead to the model's own parts, which an opened object would not get."""
+        pairs = self._real.pairs if self._real else ()
+        names = {name for layer, _ in pairs for name in layer._blueprint.linked}
+        return {path for path in paths if path[0] in names}
 
     def suspects(self, error: BaseException) -> list[BaseLayer]:
         if self._blamed is not None:
@@ -321,8 +328,7 @@ class Attempt:
         real = RealModules(layer, tensor, tensor, own)
         real.put_tags()
         module = real.root
-        for _, part in real.pairs:
-            unopened.guard(part)
+        unopened.guard(part for _, part in real.pairs)
         args, kwargs = map_tensors(
             lambda x: spread(self._mode.reveal(x), members.n), (args, kwargs)
         )

@@ -8,7 +8,7 @@ attribute is dealt out to the members once the call has succeeded. Any other edi
 
 import functools
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -61,9 +61,9 @@ class OwnValues:
 
         return Withheld(values, refuse)
 
-    def guard(self, owner: Any) -> None:
-        """Makes even reading a field of `owner` a use, where `is None` could tell members apart."""
-        if self._guarded:
+    def guard(self, owners: Iterable[Any]) -> None:
+        """Makes even reading a field a use, where `is None` could tell the members apart."""
+        for owner in owners if self._guarded else ():
             guard_reads(owner, [name for name, x in vars(owner).items() if id(x) in self._guarded])
 
     def _value(self, path: Path, values: list[Any]) -> Any:
@@ -129,7 +129,7 @@ class OwnValues:
             if any(id(x) in self._guarded for x in objects.parts(now)):
                 return self.withhold(values, f"it uses {'.'.join(path)}, whose items differ")
         else:
-            self.guard(made)
+            self.guard([made])
         self._opened.append(_Opened(path[0], now, now.copy(), originals))
         return made
 
