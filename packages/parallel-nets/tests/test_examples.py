@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run(name, *argv):
     script = Path(__file__).parents[1] / "examples" / f"{name}.py"
@@ -24,6 +26,17 @@ def test_the_deep_ensemble_fits_and_plots(tmp_path):
     rmse, nll = run("deep_ensemble", "--splits", "2", "--plot", str(picture))
     assert rmse < 0.45  # the noise alone gives 0.26, and predicting zero 0.77
     assert nll < 0.6
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("error")  # so that nothing loops
+def test_every_seed_of_ppo_learns_and_is_plotted(tmp_path):
+    picture = tmp_path / "curves.png"
+    curves = run("ppo_seeds", "--rounds", "15", "--plot", str(picture))
+    assert curves.shape == (15, 16)
+    assert curves[0].max() < 50  # a random policy lasts 22 steps
+    assert curves[-1].min() > 70
+    assert len(curves[-1].unique()) > 8
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
