@@ -101,6 +101,16 @@ def integration(session: nox.Session) -> None:
 
 
 @nox.session
+def ecosystem(session: nox.Session) -> None:
+    """parallel-nets on the models of stable-baselines3, torchrl, PyG and transformers."""
+    libraries = ["stable-baselines3", "torchrl", "torch-geometric", "transformers"]
+    # PyG calls torch.jit.script as it is imported, which the newest torch no longer has.
+    tools = ["torch==2.11.*", "pytest", "pytest-timeout"]
+    install(session, ["packages/spec-core", "packages/parallel-nets"], [], *libraries, *tools)
+    pytest(session, "integration/ecosystem/tests", HF_HUB_OFFLINE="1")
+
+
+@nox.session
 def triton(session: nox.Session) -> None:
     """lstm-ops' GPU kernels without a GPU: run by Triton's interpreter, then compiled."""
     member = "packages/lstm-ops"

@@ -24,6 +24,7 @@ jobs:
           - python-3.13
           - lowest
           - wheels
+          - ecosystem
           - triton
           - ray
     steps:
