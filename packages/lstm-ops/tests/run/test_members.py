@@ -55,3 +55,22 @@ def test_frozen_members(kernel_calls, dtype):
     ys = vmap(lambda own: functional_call(models[0], own, x)[0])(buffers)
     assert kernel_calls == ["forward"]
     close(ys, torch.stack([model(x)[0] for model in models]), 0)
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_second_and_batched_derivatives_of_mapped_members(kind):
+    models = [spread_weights(MAKERS[kind](), 0.3) for _ in range(3)]
+    weights, _ = stack_module_state(models)
+    x = torch.randn(4, 2, 3, requires_grad=True)
+
+    def run(own):
+        return functional_call(models[0], own, x)[0]
+
+    def derivatives(y):
+        vectors = torch.stack([torch.ones_like(y), y.detach()])
+        batched = torch.autograd.grad(y, x, vectors, retain_graph=True, is_grads_batched=True)
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return batched, torch.autograd.grad(slope.square().mean(), list(weights.values()))
+
+    each = torch.stack([run({k: w[m] for k, w in weights.items()}) for m in range(3)])
+    close(derivatives(vmap(run)(weights)), derivatives(each), 1e-3)
