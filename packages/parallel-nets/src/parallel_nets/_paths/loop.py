@@ -12,6 +12,7 @@ from parallel_nets._base import compat, objects
 from parallel_nets._base.arguments import entry_point, leaves, map_members
 from parallel_nets._base.compare import same_values
 from parallel_nets._base.snapshot import Snapshot
+from parallel_nets._paths.cast import Cast, kept_cast, new_cast
 from parallel_nets._paths.loop_tensors import Inputs, Slices, is_recording
 from parallel_nets._storage import attributes, sparse
 from parallel_nets._storage.blueprint import BaseLayer, Unset, walk
@@ -42,50 +43,44 @@ def run_loop(
     `size` is the whole ensemble's, or None inside batched code, where attributes may not change.
     With `exact_layouts`, each tensor lies in memory as a lone member's does.
     """
-    layers = [part for _, part in walk(layer)]
-    if reader := storage_reader(layers, leaves((args, kwargs)), method):
-        if size is None:
-            raise SideEffect(f"a layer inside it runs in a loop and may call {reader}()")
-        exact_layouts = True
-    slices, inputs = Slices(layer, members, exact_layouts), Inputs(members, exact_layouts)
+    cast, exact_layouts = _cast_for(layer, members, size, (args, kwargs), exact_layouts, method)
+    layers, slices, inputs = cast.layers, cast.slices, Inputs(members, exact_layouts)
     exporting = torch.compiler.is_exporting()  # which leaves a model's attributes as they were
-    shared = None if size is None or members.compiled or exporting else SharedState(layers, size)
+    may_edit = not (size is None or members.compiled or exporting)
+    shared = SharedState(layers, size) if size and may_edit and cast.has_state else None
 
-    def run(position: int, index: int) -> tuple[RealModules, Any]:
-        real = RealModules(
-            layer,
-            lambda parameter: slices.parameter(parameter, position),
-            lambda buffer: slices.buffer(buffer, position),
-            lambda name, values, is_label: members.of(values[index]),
-        )
-        for _, module in real.pairs:
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                module.sparse = False
+    def run(position: int) -> None:
+        real = cast.member(position)
         if size is None:
             _require_self_contained(real)
-        real.watch()
         call = inputs.of((args, kwargs), position)
         before = _fingerprint(call) if size is None else None
-        output = entry_point(real.root, method)(*call[0], **call[1])
+        outputs.append(entry_point(real.root, method)(*call[0], **call[1]))
+        runs.append(real)
         if before is not None and before != _fingerprint(call):
             raise SideEffect("a layer inside it runs in a loop and changes its own arguments")
-        return real, output
 
-    runs, outputs, changes = [], [], []
+    runs: list[RealModules] = []
+    outputs: list[Any] = []
+    changes: list[tuple[int, Change]] = []
     try:
-        with _unchanging_common(layers) if exporting else _NOTHING:
+        if may_edit:
             for position, index in enumerate(members.indices):
-                with _NOTHING if shared else _unchanging(layers, index, members, exporting):
-                    real, output = run(position, index)
-                runs.append(real)
-                outputs.append(output)
-                if shared:
-                    changes.append(changes_of(real))
-                    shared.claim(index, changes[-1])
-                elif not exporting:
-                    _refuse_changes(real, size)
-        output = map_members(_join, outputs)
-        flags = slices.changed_flags()
+                run(position)
+                if made := changes_of(runs[-1]):
+                    changes += [(index, change) for change in made]
+                if shared and shared.claim(index, made):
+                    cast.dismiss()
+        else:
+            with _unchanging_common(layers) if exporting else contextlib.nullcontext():
+                for position, index in enumerate(members.indices):
+                    with _unchanging(layers, index, members, exporting):
+                        run(position)
+                    if not exporting and _refuse_changes(runs[-1], size):
+                        cast.dismiss()
+        output = map_members(_join_outputs if may_edit else _join, outputs)
+        finished = cast.finish([name for _, (_, name, _) in changes])
+        flags = {} if finished else slices.changed_flags()
         if flags and (size is None or members.n < size):
             raise SideEffect(
                 "forward leaves requires_grad changed, which needs a call of all members"
@@ -95,17 +90,34 @@ def run_loop(
         if shared:
             shared.restore()
         raise
-    slices.write_back(flags)
-    for index, made in zip(members.indices, changes, strict=False):
-        for change in made:
-            _keep_attribute(change, index, size or 0)
-    if shared and shared.separated and not any(changes):
+    if not finished:
+        slices.write_back(flags)
+    for index, change in changes:
+        _keep_attribute(change, index, size or 0)
+    if shared and shared.separated and not changes:
         shared.join_caches()
-    _keep_buffers(runs, slices, members, size)
+    if finished:
+        cast.keep(layer)
+    else:
+        _keep_buffers(runs, slices, members, size)
     return output
 
 
-_NOTHING = contextlib.nullcontext()
+def _cast_for(
+    layer: BaseLayer, members: Members, size: int | None, call: Any, exact: bool, method: str
+) -> tuple[Cast, bool]:
+    """The members' modules, and whether their tensors must lie in memory as a lone member's."""
+    args, kwargs = call
+    lone_tensor = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+    functions = [] if lone_tensor else list(filter(callable, leaves(call)))
+    if not (exact or functions) and (cast := kept_cast(layer, members, method)):
+        return cast, False
+    layers = [part for _, part in walk(layer)]
+    if reader := storage_reader(layers, functions, method):
+        if size is None:
+            raise SideEffect(f"a layer inside it runs in a loop and may call {reader}()")
+        exact = True
+    return new_cast(layers, members, method, exact), exact
 
 
 @contextlib.contextmanager
@@ -163,17 +175,32 @@ def _require_self_contained(real: RealModules) -> None:
                 raise SideEffect("a layer inside it runs in a loop and refers to other layers")
 
 
-def _refuse_changes(real: RealModules, size: int | None) -> None:
-    for _, _, name in real.changes():
+def _refuse_changes(real: RealModules, size: int | None) -> bool:
+    """Whether buffers were replaced, which is the one change that is allowed."""
+    changes = real.changes()
+    for _, _, name in changes:
         if name == "_buffers":
             continue
         if size is None:
             raise SideEffect(f"a layer inside it sets {name}")
         raise SideEffect(f"forward sets {name}, which a compiled ensemble cannot follow")
+    return bool(changes)
 
 
 def _fingerprint(nest: Any) -> list[tuple[int, int | None]]:
     return [(id(x), compat.version(x) if isinstance(x, Tensor) else 0) for x in leaves(nest)]
+
+
+def _join_outputs(*results: Any) -> Any:
+    """`_join`, laid out as the ensemble returns it, so that this is the only copy."""
+    first = results[0]
+    if type(first) is not Tensor or first.layout is not torch.strided or not first.ndim:
+        return _join(*results)
+    shape = first.shape
+    for result in results[1:]:
+        if type(result) is not Tensor or result.shape != shape:
+            return _join(*results)
+    return torch.stack(results, 1).transpose(0, 1)
 
 
 def _join(*results: Any) -> Any:

@@ -15,6 +15,8 @@ from spec_core.containers import map_leaves
 
 # A member works on copies of smaller buffers, so that a call that fails leaves them as they were.
 _COPIED_BUFFER_MAX_BYTES = 2**16
+# A smaller input is copied for each member sooner than it is checked for writes.
+_SHARED_INPUT_MIN_BYTES = 2**14
 
 
 def is_recording() -> bool:
@@ -22,7 +24,7 @@ def is_recording() -> bool:
     return torch.compiler.is_exporting() or bool(compat.is_tracing())
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, torch.nn.Parameter, MemberParameter) and compat.is_plain(
         tensor
     )
@@ -56,7 +58,7 @@ class Slices:
             return self._apart(source)
         if is_recording():
             return self._apart(source.unbind())
-        if not (self._eager and _is_ordinary(source) and self._untransformed):
+        if not (self._eager and is_ordinary(source) and self._untransformed):
             return self._apart(unstack(source, writable=True))
         if source.requires_grad and torch.is_grad_enabled():
             pieces = unstack(source, writable=True)
@@ -75,7 +77,7 @@ class Slices:
     def buffer(self, stacked: Tensor, position: int) -> Tensor:
         source = self._members.of(stacked)
         piece: Tensor = source[position]
-        plain = self._eager and self._untransformed and _is_ordinary(source)
+        plain = self._eager and self._untransformed and is_ordinary(source)
         if (
             not plain
             or self._exact
@@ -144,12 +146,14 @@ class Inputs:
     """The members' arguments. Each sees them as the caller gave them, whatever another wrote."""
 
     def __init__(self, members: Members, exact_layouts: bool) -> None:
-        self._exact = exact_layouts
-        self._eager = not (members.compiled or is_recording())
+        self._members, self._exact = members, exact_layouts
         self._slices: dict[int, tuple[Tensor, ...]] = {}
         self._shared: dict[int, tuple[Tensor, int | None]] = {}
 
     def of(self, call: Any, position: int) -> Any:
+        args, kwargs = call
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            return (self._copy(args[0]),), kwargs
         made: dict[int, Tensor] = {}
 
         def argument(leaf: Any) -> Any:
@@ -171,11 +175,17 @@ class Inputs:
         strided = piece.layout is torch.strided
         return piece.clone(memory_format=torch.contiguous_format if strided else None)
 
+    def _is_worth_sharing(self, tensor: Tensor) -> bool:
+        if self._members.compiled or is_recording():
+            return False
+        small = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        return not (small and tensor.nbytes < _SHARED_INPUT_MIN_BYTES) and compat.is_plain(tensor)
+
     def _copy(self, tensor: Tensor) -> Tensor:
         """Graphs keep their inputs alive, so members share one copy until one writes to it."""
         if self._exact:
             return tensor
-        if not (self._eager and torch.is_grad_enabled() and compat.is_plain(tensor)):
+        if not (torch.is_grad_enabled() and self._is_worth_sharing(tensor)):
             return tensor.clone()
         copied, version = self._shared.get(id(tensor), (None, None))
         if (
@@ -186,4 +196,4 @@ class Inputs:
         ):
             copied = tensor.clone()
             self._shared[id(tensor)] = copied, compat.version(copied)
-        return copied.view_as(copied) if _is_ordinary(copied) else copied
+        return copied.view_as(copied) if is_ordinary(copied) else copied

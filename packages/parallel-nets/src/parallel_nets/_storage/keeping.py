@@ -35,10 +35,10 @@ class SharedState:
     def restore(self) -> None:
         self._snapshot.restore()
 
-    def claim(self, index: int, changes: list[Change]) -> None:
-        """After member `index` has run, gives it the settings that it edited, replaced or took."""
+    def claim(self, index: int, changes: list[Change]) -> bool:
+        """After member `index` has run, gives it any settings that it edited, replaced or took."""
         if not self._held:
-            return
+            return False
         snapshot = self._snapshot
         taken = objects.mutables([value for _, _, value in changes], self._stop)
         ids = snapshot.changed()
@@ -47,12 +47,13 @@ class SharedState:
         keys = {key for key, value in self._held.items() if id(value) in ids}
         keys |= {(layer._blueprint, name) for layer, name, _ in changes} & self._held.keys()
         if not keys:
-            return
+            return False
         earlier = {key: snapshot.tensors[key][::2] for key in snapshot.written()}
         later = snapshot.rewind()
         self.separated |= attributes.separate(self._layers, keys, index, self._size, earlier)
         snapshot.put_back(later)
         self._watch()
+        return True
 
     def join_again(self) -> None:
         """Settings that every member edited in the same way stay settings."""
@@ -81,7 +82,10 @@ class SharedState:
 
 def changes_of(real: RealModules) -> list[Change]:
     """What a member set, deleted or edited in a per-call copy, in the form that is stored."""
-    found = [(layer, name, vars(module).get(name, Unset)) for layer, module, name in real.changes()]
+    changes = real.changes()
+    if not changes:
+        return []
+    found = [(layer, name, vars(module).get(name, Unset)) for layer, module, name in changes]
     plain = [change for change in found if change[1] not in _NOT_ATTRIBUTES]
     if not plain:
         return found

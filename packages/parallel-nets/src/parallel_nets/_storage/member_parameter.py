@@ -86,6 +86,7 @@ class MemberParameter(nn.Parameter):
             return self
         if self.is_inference() or torch.is_inference_mode_enabled():
             Tensor.requires_grad_(self, requires_grad)
+            self._member_source = self._member_source  # a loop sees from it that a flag was set
             return self
         with torch.enable_grad():
             if not requires_grad:

@@ -1,8 +1,8 @@
 """Makes real modules out of stacked layers.
 
 Each is an instance of the layer's own class that holds whatever tensors it is given: one member's
-slices, or all members' under vmap. They last for one call. So nothing is swapped in and out of a
-shared template, which threads, exceptions and recomputation in backward would all disturb.
+slices, or all members' under vmap. They never get other tensors. So nothing is swapped in and out
+of a shared template, which threads, exceptions and recomputation in backward would all disturb.
 """
 
 import operator
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from parallel_nets._base import compat, objects
 from parallel_nets._base.compare import labels
+from parallel_nets._base.contents import Contents
 from parallel_nets._base.snapshot import Snapshot, is_unchanged
 from parallel_nets._storage import attributes, sparse, tags
 from parallel_nets._storage.blueprint import BaseLayer, Unset
@@ -29,11 +30,12 @@ class RealModules:
         self._parameter, self._buffer, self._own = parameter, buffer, own
         self.memo: dict[int, Any] = {}
         self.pairs: list[tuple[BaseLayer, nn.Module]] = []
-        self._starts: list[tuple[dict[str, Any], list[Any]]] = []
+        self._starts: list[dict[str, Any]] = []
         self._linked: list[tuple[BaseLayer, nn.Module, str]] = []
         self._copies: Snapshot | None = None
         self._made: list[Tensor] = []
         self.has_tags = False
+        self.was_touched = False  # whether `changes` has met anything, if only an equal value
         self.root = self._make(layer)
         for stacked, module in self.pairs:
             for name in stacked._blueprint.linked:
@@ -119,18 +121,36 @@ class RealModules:
     def watch(self) -> None:
         """Records every module's attributes, so that `changes` can tell what a call did to them."""
         self.put_tags()
+        self._starts, self.was_touched, holders = [], False, []
         for _, module in self.pairs:
             state = module.__dict__
             start = state.copy()
+            holders.append(state.values())
             for name in _CONTAINERS:
                 start[name] = state[name].copy()
-            self._starts.append((start, _contents(state)))
+                holders.append(state[name].values())
+            self._starts.append(start)
+        self._contents = Contents(holders)
+        made = map(self.memo.__getitem__, map(id, self._made))
+        self._marks = [x.__dict__ for x in made if issubclass(type(x), Tensor)]
+        self._mark_count = sum(map(len, self._marks))
         if self._linked:
             stop = set(map(id, self.memo.values()))
             self._copies = Snapshot(self.linked_values(), stop, values=False)
 
+    def tensors_are_unmarked(self) -> bool:
+        """Whether no tensor has gained an attribute, as one does when it is tagged or frozen."""
+        return sum(map(len, self._marks)) == self._mark_count
+
     def changes(self) -> list[tuple[BaseLayer, nn.Module, str]]:
         """The attributes that were set or deleted, and the per-call copies that were edited."""
+        if (
+            not (self.has_tags or self._linked)
+            and self._contents.are_intact()
+            and self.tensors_are_unmarked()
+        ):
+            return []
+        self.was_touched = True
         made = map(self.memo.__getitem__, map(id, self._made))
         if self.has_tags or tags.any_on(made):
             for layer, module in self.pairs:
@@ -141,10 +161,11 @@ class RealModules:
             for layer, module, name in (self._linked if edited else ())
             if id(module.__dict__.get(name)) in edited
         ]
-        for (layer, module), (start, before) in zip(self.pairs, self._starts, strict=True):
+        if self._contents.are_intact():
+            return found
+        for (layer, module), start in zip(self.pairs, self._starts, strict=True):
             state = module.__dict__
-            now = _contents(state)
-            if len(now) == len(before) and all(map(operator.is_, now, before)):
+            if _is_as_it_started(state, start):
                 continue
             for name in state.keys() | start.keys():
                 same = _same_items if name in _CONTAINERS else is_unchanged
@@ -153,9 +174,14 @@ class RealModules:
         return found
 
 
-def _contents(state: dict[str, Any]) -> list[Any]:
-    parameters, buffers, modules = state["_parameters"], state["_buffers"], state["_modules"]
-    return [*state.values(), *parameters.values(), *buffers.values(), *modules.values()]
+def _is_as_it_started(state: dict[str, Any], start: dict[str, Any]) -> bool:
+    """Only the containers, of which `start` has copies, may be other objects than before."""
+    others = sum(map(operator.is_not, state.values(), start.values()))
+    return (
+        len(state) == len(start)
+        and others == len(_CONTAINERS)
+        and all(_same_items(state[name], start[name]) for name in _CONTAINERS)
+    )
 
 
 def _same_items(a: Any, b: Any) -> bool:
