@@ -23,6 +23,12 @@ _SEPARATE_CONV_MIN_WORK_ELSEWHERE = 2**32
 Pair = tuple[int, int]  # height and width
 
 
+def uses_onednn(x: Tensor) -> bool:
+    """Whether torch gives convolutions and LSTMs on `x` to oneDNN."""
+    mkldnn = torch.backends.mkldnn
+    return x.is_cpu and x.dtype is torch.float32 and bool(mkldnn.is_available() and mkldnn.enabled)
+
+
 def spread(x: Tensor, n: int) -> Tensor:
     return x if x.shape[0] == n else x.expand(n, *x.shape[1:])
 
@@ -66,12 +72,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-def _to_channels(x: Tensor, n: int) -> Tensor:
+def to_channels(x: Tensor, n: int) -> Tensor:
     """[n|1, B, C, ...] -> [B, n * C, ...]."""
     return spread(x, n).transpose(0, 1).flatten(1, 2)
 
 
-def _from_channels(y: Tensor, n: int) -> Tensor:
+def from_channels(y: Tensor, n: int) -> Tensor:
     return torch.unflatten(y, 1, (n, y.shape[1] // n)).transpose(0, 1)
 
 
@@ -117,17 +123,15 @@ def conv(
         return _conv_by_patches(x, weight, bias, pair(stride), pair(padding))
     function: Callable[..., Tensor] = (F.conv1d, F.conv2d, F.conv3d)[len(kernel) - 1]
     if x.shape[0] == 1 and groups == 1:
-        return _from_channels(
-            function(x.squeeze(0), weight.flatten(0, 1), _flat(bias), *options), n
-        )
+        return from_channels(function(x.squeeze(0), weight.flatten(0, 1), _flat(bias), *options), n)
     step = stride ** len(kernel) if isinstance(stride, int) else math.prod(stride)
     work = x.shape[1] * math.prod(x.shape[3:]) // step * patch * filters
     enough = _SEPARATE_CONV_MIN_WORK.get(x.device.type, _SEPARATE_CONV_MIN_WORK_ELSEWHERE)
     if not _is_open(work) and work >= enough:
         rows = zip(spread(x, n), weight, [None] * n if bias is None else bias, strict=True)
         return torch.stack([function(*row, *options, groups) for row in rows])
-    y = function(_to_channels(x, n), weight.flatten(0, 1), _flat(bias), *options, n * groups)
-    return _from_channels(y, n)
+    y = function(to_channels(x, n), weight.flatten(0, 1), _flat(bias), *options, n * groups)
+    return from_channels(y, n)
 
 
 def _conv_by_patches(
@@ -166,9 +170,9 @@ def conv_transpose(
     n = weight.shape[0]
     function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[weight.ndim - 4]
     y = function(
-        _to_channels(x, n), weight.flatten(0, 1), _flat(bias), *options, n * groups, dilation
+        to_channels(x, n), weight.flatten(0, 1), _flat(bias), *options, n * groups, dilation
     )
-    return _from_channels(y, n)
+    return from_channels(y, n)
 
 
 def channel_norm(function: Callable[..., Tensor], n: int, x: Tensor, *held: Any) -> Tensor:
@@ -177,8 +181,8 @@ def channel_norm(function: Callable[..., Tensor], n: int, x: Tensor, *held: Any)
     `held` is the mean, variance, weight and bias, each [n, C] or None.
     """
     statistics = [None if s is None else s.view(-1) for s in held[:2]]
-    y = function(_to_channels(x, n), *statistics, *map(_flat, held[2:]))
-    return _from_channels(y, n)
+    y = function(to_channels(x, n), *statistics, *map(_flat, held[2:]))
+    return from_channels(y, n)
 
 
 def scale_and_shift(

@@ -1,4 +1,4 @@
-"""Finds the parts of a chain that `fused_layers` can run, and decides for each call if it does."""
+"""Finds the parts of a chain that can run as one, and decides for each call how they do."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parallel_nets._math import custom_backward, fused_layers
+from parallel_nets._math import conv_teams, custom_backward, fused_layers
 from parallel_nets._math.fused_layers import Activation, Stage, Window
-from parallel_nets._math.layers import pair
+from parallel_nets._math.layers import pair, uses_onednn
 from parallel_nets._paths import direct
 from parallel_nets._paths.direct import Chain
 from parallel_nets._storage.selection import Members
@@ -66,14 +66,37 @@ def _ends_in_flat_images(fused: list[Any]) -> bool:
 
 
 def _run(units: Sequence[_Unit], x: Tensor, members: Members) -> Tensor:
-    """Runs units by their ordinary steps until all that remain suit `fused_layers`."""
+    """Runs units by their ordinary steps until those that remain suit a faster way."""
     for k, unit in enumerate(units):
         y = None if members.compiled else _in_columns(units[k:], x, members)
         if y is not None:
             return y
+        if unit.is_conv and not members.compiled:
+            convs = [each for each in units[k:] if each.is_conv]
+            y = _in_teams(convs, x, members)
+            if y is not None:
+                return _run(units[k + len(convs) :], y, members)
         for step, layer in unit.steps:
             x = step(layer, x, members)
     return x
+
+
+def _in_teams(units: Sequence[_Unit], x: Tensor, members: Members) -> Tensor | None:
+    """None where `conv_teams` does not suit, or the shapes are wrong."""
+    if x.ndim != 5 or not uses_onednn(x):
+        return None
+    convs, channels = [], x.shape[2]
+    for unit in units:
+        held, settings = unit.layer._parameters, unit.layer._blueprint.settings
+        weight, groups = members.of(held["weight"]), settings.get("groups", 1)
+        fits = weight.ndim == 5 and weight.shape[2] * groups == channels and weight.numel() > 0
+        if not (fits and custom_backward.applies(x, weight)):
+            return None
+        geometry = settings["stride"], settings["padding"], settings.get("dilation", 1)
+        bias, channels = members.of(held["bias"]), weight.shape[1]
+        convs.append(conv_teams.Conv(weight, bias, geometry, groups, unit.activation))
+    size = conv_teams.team_size(convs, x)
+    return None if size is None else conv_teams.run(convs, x, size)
 
 
 def _in_columns(units: Sequence[_Unit], x: Tensor, members: Members) -> Tensor | None:
