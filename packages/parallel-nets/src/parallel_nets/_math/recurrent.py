@@ -15,7 +15,7 @@ from parallel_nets._math import custom_backward, lstm_scan
 from parallel_nets._math.layers import spread
 
 # Fewer steps do not repay joining the weights.
-_SCAN_MIN_STEPS = 4
+SCAN_MIN_STEPS = 4
 
 State: TypeAlias = tuple[Tensor, ...]
 # (the input's share of the gates, state, hidden weight, hidden bias) -> the next state
@@ -53,7 +53,7 @@ def _scan(
     if not (
         step is lstm_step
         and len(weights) % 2 == 0  # no projection
-        and x.shape[1] >= _SCAN_MIN_STEPS
+        and x.shape[1] >= SCAN_MIN_STEPS
         and x.shape[3] == weights[0].shape[2]
         and all(s.shape[1:] == (x.shape[2], weights[1].shape[2]) for s in state)
         and all(custom_backward.applies(tensor, weights[0]) for tensor in (x, *state))

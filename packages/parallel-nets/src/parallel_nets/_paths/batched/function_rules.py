@@ -17,10 +17,18 @@ from torch import Tensor
 from parallel_nets._base import compat
 from parallel_nets._math import layers, recurrent
 from parallel_nets._math.layers import scale_and_shift, spread
+from parallel_nets._paths.batched.workload import note_layer, note_recurrent
 
 # From this many multiply-adds per member and step, torch's fused RNN kernels win in a loop.
-_SEPARATE_RNN_MIN_WORK = {"cpu": 2**22}
+_SEPARATE_RNN_MIN_WORK = {"cpu": 2**23}
 _SEPARATE_RNN_MIN_WORK_ELSEWHERE = 2**28
+# On the CPU few members save too little to repay much less. This is multiplied by n squared.
+_SEPARATE_RNN_MIN_WORK_OF_FEW = 2**17
+# A batched product on the CPU takes as long for fewer rows as for this many.
+_TILE_ROWS = 16
+# oneDNN runs a float32 LSTM's whole time loop natively, and multiplies faster. What a call of it
+# costs, and what a batched step does, in the multiply-adds on which it gains as much:
+_ONEDNN_CALL, _BATCHED_STEP = 2**23, 2**20
 
 
 class Batch(Protocol):
@@ -37,7 +45,7 @@ def _linear(batch: Batch, input: Tensor, weight: Tensor, bias: Tensor | None = N
     if weight.ndim != 3 or (bias is not None and bias.shape[1:] != weight.shape[1:2]):
         return NotImplemented
     if _stacked(batch, weight, bias):
-        return layers.linear(input, weight, bias)
+        return note_layer(layers.linear(input, weight, bias), weight=weight)
     if weight.shape[0] == 1 and (bias is None or bias.shape[0] == 1):
         return F.linear(input, weight[0], None if bias is None else bias[0])
     return NotImplemented
@@ -53,7 +61,7 @@ def _conv(
     **kwargs: Any,
 ) -> Any:
     bias = None if bias is None else spread(bias, batch.n)
-    return kernel(input, spread(weight, batch.n), bias, *args, **kwargs)
+    return note_layer(kernel(input, spread(weight, batch.n), bias, *args, **kwargs), may_lose=True)
 
 
 def _channel_norm(
@@ -73,18 +81,20 @@ def _channel_norm(
         for statistic in (running_mean, running_var):
             if statistic is not None:
                 batch.before_writing(statistic)
-    return layers.channel_norm(functools.partial(function, **options), batch.n, input, *held)
+    norm = functools.partial(function, **options)
+    return note_layer(layers.channel_norm(norm, batch.n, input, *held))
 
 
 def _trailing_norm(
     function: Any, batch: Batch, input: Tensor, shape: Any, weight: Any, eps: Any, bias: Any = None
 ) -> Any:
-    return scale_and_shift(function(input, shape, eps=eps), weight, bias)
+    return note_layer(scale_and_shift(function(input, shape, eps=eps), weight, bias))
 
 
 def _group_norm(batch: Batch, input: Tensor, groups: int, eps: float, **affine: Any) -> Any:
     y = F.group_norm(input.flatten(0, 1).contiguous(), groups, eps=eps)
-    return scale_and_shift(y.unflatten(0, input.shape[:2]), **affine, after=input.ndim - 3)
+    y = y.unflatten(0, input.shape[:2])
+    return note_layer(scale_and_shift(y, **affine, after=input.ndim - 3))
 
 
 def _embedding(batch: Batch, input: Tensor, weight: Tensor, sparse: bool, **options: Any) -> Any:
@@ -118,7 +128,7 @@ def _dropout(
 
 
 def _attention(batch: Batch, *args: Any, **kwargs: Any) -> Any:
-    return layers.attention(batch.n, *args, **kwargs)
+    return note_layer(layers.attention(batch.n, *args, **kwargs), may_lose=True)
 
 
 def _rnn(step: recurrent.Step, batch: Batch, input: Tensor, hx: Any, *rest: Any) -> Any:
@@ -127,14 +137,29 @@ def _rnn(step: recurrent.Step, batch: Batch, input: Tensor, hx: Any, *rest: Any)
         return NotImplemented
     weights, _, depth, dropout, training, bidirectional, batch_first = rest
     x = input.transpose(1, 2) if batch_first else input
-    enough = _SEPARATE_RNN_MIN_WORK.get(x.device.type, _SEPARATE_RNN_MIN_WORK_ELSEWHERE)
-    if x.shape[2] * weights[1][0].numel() >= enough:
+    stacked_layers = depth * (1 + bidirectional)
+    looped = _is_faster_apart(step, x, weights[: len(weights) // stacked_layers])
+    note_recurrent(x, stacked_layers * weights[1].shape[1], looped=looped)
+    if looped:
         return NotImplemented
     state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     y, state = recurrent.sequence(
         step, x, state, weights, depth, dropout if training else 0.0, bidirectional
     )
     return y.transpose(1, 2) if batch_first else y, *state
+
+
+def _is_faster_apart(step: recurrent.Step, x: Tensor, weights: list[Tensor]) -> bool:
+    """Whether torch's kernel for each member wins on x [n|1, T, B, in], by the first layer."""
+    (n, gates, units), (_, steps, rows, inputs) = weights[1].shape, x.shape
+    enough = _SEPARATE_RNN_MIN_WORK.get(x.device.type, _SEPARATE_RNN_MIN_WORK_ELSEWHERE)
+    if not x.is_cpu:
+        return rows * gates * units >= enough
+    rows = max(rows, _TILE_ROWS)
+    plain_lstm = step is recurrent.lstm_step and len(weights) % 2 == 0  # with no projection
+    if plain_lstm and steps >= recurrent.SCAN_MIN_STEPS and layers.uses_onednn(x):
+        return steps * (_BATCHED_STEP // n + rows * gates * (inputs + units)) >= _ONEDNN_CALL
+    return rows * gates * units >= min(enough, _SEPARATE_RNN_MIN_WORK_OF_FEW * n * n)
 
 
 def _rnn_cell(step: recurrent.Step, batch: Batch, input: Tensor, hx: Any, *weights: Any) -> Any:
@@ -147,6 +172,7 @@ def _rnn_cell(step: recurrent.Step, batch: Batch, input: Tensor, hx: Any, *weigh
     ):
         return NotImplemented
     state = recurrent.cell(step, input, state, [w for w in weights if w is not None])
+    note_layer(state[0])
     return state[0] if isinstance(hx, Tensor) else state
 
 
