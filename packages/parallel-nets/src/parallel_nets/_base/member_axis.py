@@ -19,7 +19,7 @@ from torch.distributions import (
 )
 
 from parallel_nets._base import compat
-from parallel_nets._base.outputs import PARTS, cannot_stack
+from parallel_nets._base.outputs import PARTS, cannot_stack, is_flat
 from parallel_nets._base.tables import as_mapping, is_table
 from spec_core.containers import map_leaves
 
@@ -30,6 +30,8 @@ def batch_first(output: Any, n: int) -> Any:
     """`output` has tensors with a leading member axis of size n or 1."""
     if isinstance(output, Tensor):
         return _moved(output, n)
+    if is_flat(output):
+        return tuple([_moved(y, n) for y in output])
     return _Placing(n).nest(output)
 
 

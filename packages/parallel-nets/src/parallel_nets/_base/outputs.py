@@ -20,6 +20,7 @@ from parallel_nets._base.tables import as_table, is_tensor_mapping
 from spec_core.containers import map_leaves
 
 PARTS = (Distribution, Transform, Constraint)  # what a distribution is made of
+_PLAIN = objects.ATOMS | {torch.Size}
 _NUMBERS = (torch.Size, torch.SymInt, np.generic)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
@@ -65,7 +66,10 @@ class Walk:
 
     def part(self, where: str, *values: Any) -> Any:
         """The same inside a distribution, where `function` gets only tensors."""
-        first, key = values[0], tuple(map(id, values))
+        first = values[0]
+        if len(values) == 1 and type(first) in _PLAIN:
+            return first
+        key = tuple(map(id, values))
         if known := self._held.get(key):
             return known[0]
         if all(isinstance(value, Tensor) for value in values):
@@ -87,12 +91,13 @@ class Walk:
         if not isinstance(first, PARTS) or isinstance(first, nn.Module) or objects.slots(kind):
             raise cannot_stack(where, f"it is a {kind.__name__}")
         fields = list(map(compat.distribution_fields, values))
-        if odd := set().union(*(held.keys() ^ fields[0].keys() for held in fields)):
-            raise cannot_stack(f"{where}.{min(odd)}", "only some members have it")
+        for held in fields[1:]:
+            if odd := held.keys() ^ fields[0].keys():
+                raise cannot_stack(f"{where}.{min(odd)}", "only some members have it")
         copy = object.__new__(kind)
         self._held[key] = copy, values
         for name in fields[0]:
-            vars(copy)[name] = self.part(f"{where}.{name}", *(held[name] for held in fields))
+            vars(copy)[name] = self.part(f"{where}.{name}", *[held[name] for held in fields])
         return copy
 
 
@@ -102,7 +107,14 @@ def is_constant(value: Any) -> bool:
     return objects.is_fixed(value) or isinstance(value, _NUMBERS)
 
 
+def is_flat(output: Any) -> bool:
+    """Whether `output` is a tuple of plain tensors, which needs no walk."""
+    return type(output) is tuple and {Tensor}.issuperset(map(type, output))
+
+
 def map_outputs(function: Callable[..., Any], output: Any, *others: Any) -> Any:
     if isinstance(output, Tensor):
         return function(output, *others)
+    if not others and is_flat(output):
+        return tuple(map(function, output))
     return map_leaves(Walk(function).leaf, output, *others)

@@ -235,12 +235,13 @@ class Attempt:
 
     def _writes(self, real: RealModules) -> list[Callable[[], None]]:
         """The steps that give the members what the code has put in ignored attributes."""
+        changes = self._assignments()
+        if not (changes or (self._opened and self._own.edited())):
+            return []
         assigned: list[Any] = [
             (name, vars(module).get(name, Unset), functools.partial(self._store, layer, name))
-            for layer, module, name in self._assignments()
+            for layer, module, name in changes
         ]
-        if not (assigned or self._own.edited()):
-            return []
         foreign = {*map(id, real.memo.values()), *(self._snapshot.graph if self._snapshot else ())}
         return self._own.writes(assigned, foreign)
 

@@ -150,8 +150,6 @@ class OwnValues:
         The objects in `foreign` belong to all members, or to this call.
         """
         edited, steps = self.edited(), list[Callable[[], None]]()
-        if not (edited or assigned):
-            return steps
         name = (edited or assigned)[0][0]
         shared = any(id(x.originals[0]) in foreign for x in edited)
         if self._members.compiled or shared:
