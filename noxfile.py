@@ -103,7 +103,8 @@ def integration(session: nox.Session) -> None:
 @nox.session
 def ecosystem(session: nox.Session) -> None:
     """parallel-nets on the models of stable-baselines3, torchrl, PyG and transformers."""
-    libraries = ["stable-baselines3", "torchrl", "torch-geometric", "transformers"]
+    libraries = ["stable-baselines3", "torch-geometric", "transformers"]
+    libraries += ["torchrl<0.17", "tensordict<0.17"]  # which is to drop torch 2.11
     # PyG calls torch.jit.script as it is imported, which the newest torch no longer has.
     tools = ["torch==2.11.*", "pytest", "pytest-timeout"]
     install(session, ["packages/spec-core", "packages/parallel-nets"], [], *libraries, *tools)

@@ -350,3 +350,15 @@ def test_a_bad_input_leaves_no_mark():
         ensemble(randn(5, 3), randn(5, 2))
     assert_matches(ensemble, models, randn(5, 4), randn(5, 2))
     assert not unbatched(ensemble)
+
+
+class Choosing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (2 if self.act is torch.relu else 1)
+
+
+def test_functions_that_differ_can_be_told_apart_by_identity():
+    models = [Choosing(4, 2).double(), Choosing(4, 2).double()]
+    models[0].act, models[1].act = torch.relu, torch.tanh
+    with loops(match="it uses act, in which the members differ"):
+        assert_matches(Ensemble(models, ignore=["act"]), models, randn(5, 4))

@@ -7,6 +7,7 @@ attribute is dealt out to the members once the call has succeeded. Any other edi
 """
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Container, Iterable
 from types import SimpleNamespace
@@ -84,6 +85,9 @@ class OwnValues:
             return first
         if len(path) == 1 and name not in self._ignored:
             raise Changed(f"the members have come to differ in {name}", name)
+        return self._differing(name, values)
+
+    def _differing(self, name: str, values: list[Any]) -> Any:
         withheld = self.withhold(values, f"it uses {name}, in which the members differ")
         self._given[(id(withheld),)] = withheld, values
         if needs_guard(values):
@@ -105,6 +109,8 @@ class OwnValues:
         if not (writable or path in self._to_open) and _are_alike(values):
             self.held.append((path[0], first))
             return first
+        if inspect.isroutine(first):
+            return self._differing(".".join(path), values)
         reason = f"it uses {'.'.join(path)}, of which each member has its own"
         if not _can_open(values):
             return self.withhold(values, reason)
