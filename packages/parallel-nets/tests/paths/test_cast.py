@@ -21,14 +21,14 @@ class Branching(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.a, self.norm, self.b = nn.Linear(width, width), nn.BatchNorm1d(width), nn.Identity()
-        self.gain = 1.0
+        self.gain, self.shifts = 1.0, {"by": [0.0]}
         self.register_buffer("scale", torch.rand(width))
 
     def forward(self, x, body=None):
         SEEN.append(weakref.ref(self))
         bool(self.a.bias.sum() > 0)
         x = BODIES[body](self, x) if body else x
-        return self.b(self.norm(self.a(x))) * self.scale * self.gain
+        return self.b(self.norm(self.a(x))) * self.scale * self.gain + sum(self.shifts["by"])
 
 
 def fail(m, x):
@@ -39,6 +39,7 @@ def fail(m, x):
 BODIES = {
     "fail": fail,
     "count": lambda m, x: setattr(m, "gain", m.gain + 1) or x,
+    "append": lambda m, x: m.shifts["by"].append(m.a.bias[0].item()) or x,
     "new data": lambda m, x: setattr(m.a.weight, "data", m.a.weight.data / 2) or x,
     "new buffer": lambda m, x: setattr(m, "scale", m.scale + 1) or x,
     "write buffer": lambda m, x: x + m.scale.data.mul_(2),
@@ -86,6 +87,7 @@ EDITS = {
     "buffer data": lambda e: e.scale.data.add_(1),
     "buffer": lambda e: setattr(e, "scale", e.scale + 1),
     "setting": lambda e: setattr(e, "gain", 3.0),
+    "inside a setting": lambda e: e.shifts["by"].append(2.0),
     "one mode": lambda e: e.norm.eval(),
     "frozen": lambda e: e.a.requires_grad_(False),
     "dtype": lambda e: e.float().double(),
@@ -108,7 +110,9 @@ def test_an_edit_between_calls_is_followed(width, edit, grad):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("body", ["count", "new data", "new buffer", "write buffer", "freeze"])
+@pytest.mark.parametrize(
+    "body", ["count", "append", "new data", "new buffer", "write buffer", "freeze"]
+)
 def test_what_kept_modules_do_to_themselves_is_stored(width, body, grad):
     ensemble, models, x = warm(width)
     with torch.set_grad_enabled(grad):

@@ -9,7 +9,7 @@ _END = (object(),)  # so that a change in length shows as a difference
 
 
 class Contents:
-    """A record of what `holders` hold. Each is a list, or a dict's live view of its values."""
+    """A record of what `holders` hold. Each is a list, a dict, or a live view of its values."""
 
     __slots__ = ("_empty", "_filled", "_items")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parallel_nets._base import compat, objects
 from parallel_nets._base.compare import same_values
+from parallel_nets._base.contents import Contents
 
 
 class Snapshot:
@@ -34,6 +35,17 @@ class Snapshot:
                 self.opaque.append(value)
             else:
                 self._states.append((value, parts, _content(value)))
+        self._contents: Contents | None = None
+
+    def is_surely_unchanged(self) -> bool:
+        """A quick answer for the usual settings, which are lists and dicts. False for any other."""
+        if self._contents is None:
+            values = [value for value, _, _ in self._states]
+            usual = not (self.tensors or self.opaque) and set(map(type, values)) <= {list, dict}
+            if not usual or self._edited():
+                return False
+            self._contents = Contents([*values, *(x.values() for x in values if type(x) is dict)])
+        return self._contents.are_intact()
 
     def changed(self) -> set[int]:
         """The ids of the objects that have changed, and of those that led to one."""

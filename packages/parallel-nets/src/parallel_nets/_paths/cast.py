@@ -19,6 +19,7 @@ from parallel_nets._paths.lasting_slices import LastingSlices, can_last
 from parallel_nets._paths.loop_tensors import Slices
 from parallel_nets._storage import attributes
 from parallel_nets._storage.blueprint import BaseLayer, Edits
+from parallel_nets._storage.keeping import Change, SharedState
 from parallel_nets._storage.real_modules import RealModules
 from parallel_nets._storage.selection import Members
 
@@ -31,10 +32,15 @@ _KEPT = weakref.WeakKeyDictionary()
 class Cast:
     """The modules and tensors for one call."""
 
-    has_state = True  # whether a setting may hold something mutable
+    def __init__(
+        self, layers: list[BaseLayer], members: Members, slices: Slices, exact_layouts: bool = False
+    ) -> None:
+        self.layers, self.slices, self.exact_layouts = layers, slices, exact_layouts
+        self._members = members
 
-    def __init__(self, layers: list[BaseLayer], members: Members, slices: Slices) -> None:
-        self.layers, self.slices, self._members = layers, slices, members
+    def shared_state(self, size: int) -> SharedState | None:
+        """A watch on the settings from now on, or None if it is known that none is mutable."""
+        return SharedState(self.layers, size)
 
     def member(self, position: int) -> RealModules:
         """Its modules, watched from before its code runs."""
@@ -55,8 +61,8 @@ class Cast:
     def dismiss(self) -> None:
         """Settings have been separated, so the members that are still to run need new modules."""
 
-    def finish(self, changed: list[str]) -> bool:
-        """Ends a call that changed these attributes. False if it leaves tensors to be stored."""
+    def finish(self, changes: list[tuple[int, Change]]) -> bool:
+        """Ends a call that made these `changes`. False if it leaves tensors to be stored."""
         return False
 
     def keep(self, layer: BaseLayer) -> None:
@@ -70,7 +76,8 @@ class LastingCast(Cast):
         weak_root: Any = weakref.proxy(layers[0])  # this lasts as long as the root, and no longer
         layers = [weak_root, *layers[1:]]
         super().__init__(layers, members, LastingSlices(layers, members))
-        self.has_state = bool(attributes.shared_state(layers))
+        self._has_state = bool(attributes.shared_state(layers))
+        self._shared: SharedState | None = None
         self._occasion, self._dismissed = occasion, False
         self._modules: dict[int, RealModules] = {}
         self._edits = Edits()
@@ -84,6 +91,11 @@ class LastingCast(Cast):
         if real is None:
             real = self._modules[position] = super().member(position)
         return real
+
+    def shared_state(self, size: int) -> SharedState | None:
+        if self._has_state and not (self._shared and self._shared.is_current()):
+            self._shared = super().shared_state(size)
+        return self._shared
 
     def renew(self, members: Members) -> bool:
         """Readies it for another call, or gives False if the ensemble has changed."""
@@ -100,17 +112,16 @@ class LastingCast(Cast):
         self._modules.clear()
         self._dismissed = True
 
-    def finish(self, changed: list[str]) -> bool:
+    def finish(self, changes: list[tuple[int, Change]]) -> bool:
         if self._dismissed or not self.slices.are_intact():
             return False
-        touched = [real for real in self._modules.values() if real.was_touched]
-        if touched and not (
-            all(map(_is_plain_attribute, changed))
-            and all(real.tensors_are_unmarked() for real in touched)
-        ):
+        if changes and not all(_is_plain_attribute(name) for _, (_, name, _) in changes):
             return False
-        for real in touched:
-            real.watch()
+        for real in self._modules.values():
+            if real.was_touched:
+                if not real.tensors_are_unmarked():
+                    return False
+                real.watch()
         self.slices.store_buffers()
         return True
 
@@ -140,7 +151,7 @@ def new_cast(layers: list[BaseLayer], members: Members, method: str, exact_layou
         if can_be_kept(layers):
             return LastingCast(layers, members, _occasion(layer, method))
         _KEPT.pop(layer, None)
-    return Cast(layers, members, Slices(layer, members, exact_layouts))
+    return Cast(layers, members, Slices(layer, members, exact_layouts), exact_layouts)
 
 
 def can_be_kept(layers: list[BaseLayer]) -> bool:

@@ -43,43 +43,21 @@ def run_loop(
     `size` is the whole ensemble's, or None inside batched code, where attributes may not change.
     With `exact_layouts`, each tensor lies in memory as a lone member's does.
     """
-    cast, exact_layouts = _cast_for(layer, members, size, (args, kwargs), exact_layouts, method)
-    layers, slices, inputs = cast.layers, cast.slices, Inputs(members, exact_layouts)
-    exporting = torch.compiler.is_exporting()  # which leaves a model's attributes as they were
-    may_edit = not (size is None or members.compiled or exporting)
-    shared = SharedState(layers, size) if size and may_edit and cast.has_state else None
-
-    def run(position: int) -> None:
-        real = cast.member(position)
-        if size is None:
-            _require_self_contained(real)
-        call = inputs.of((args, kwargs), position)
-        before = _fingerprint(call) if size is None else None
-        outputs.append(entry_point(real.root, method)(*call[0], **call[1]))
-        runs.append(real)
-        if before is not None and before != _fingerprint(call):
-            raise SideEffect("a layer inside it runs in a loop and changes its own arguments")
-
-    runs: list[RealModules] = []
-    outputs: list[Any] = []
+    cast = _cast_for(layer, members, size, (args, kwargs), exact_layouts, method)
+    slices, inputs = cast.slices, Inputs(members, cast.exact_layouts)
+    may_edit = not (size is None or members.compiled or torch.compiler.is_exporting())
+    shared = cast.shared_state(size) if size and may_edit else None
     changes: list[tuple[int, Change]] = []
     try:
         if may_edit:
-            for position, index in enumerate(members.indices):
-                run(position)
-                if made := changes_of(runs[-1]):
-                    changes += [(index, change) for change in made]
-                if shared and shared.claim(index, made):
-                    cast.dismiss()
+            runs, outputs = _run_freely(
+                cast, members, shared, changes, inputs, args, kwargs, method
+            )
+            output = map_members(_join_outputs, outputs)
         else:
-            with _unchanging_common(layers) if exporting else contextlib.nullcontext():
-                for position, index in enumerate(members.indices):
-                    with _unchanging(layers, index, members, exporting):
-                        run(position)
-                    if not exporting and _refuse_changes(runs[-1], size):
-                        cast.dismiss()
-        output = map_members(_join_outputs if may_edit else _join, outputs)
-        finished = cast.finish([name for _, (_, name, _) in changes])
+            runs, outputs = _run_unchanging(cast, members, size, inputs, args, kwargs, method)
+            output = map_members(_join, outputs)
+        finished = cast.finish(changes)
         flags = {} if finished else slices.changed_flags()
         if flags and (size is None or members.n < size):
             raise SideEffect(
@@ -105,19 +83,68 @@ def run_loop(
 
 def _cast_for(
     layer: BaseLayer, members: Members, size: int | None, call: Any, exact: bool, method: str
-) -> tuple[Cast, bool]:
-    """The members' modules, and whether their tensors must lie in memory as a lone member's."""
+) -> Cast:
     args, kwargs = call
     lone_tensor = len(args) == 1 and not kwargs and type(args[0]) is Tensor
     functions = [] if lone_tensor else list(filter(callable, leaves(call)))
     if not (exact or functions) and (cast := kept_cast(layer, members, method)):
-        return cast, False
+        return cast
     layers = [part for _, part in walk(layer)]
     if reader := storage_reader(layers, functions, method):
         if size is None:
             raise SideEffect(f"a layer inside it runs in a loop and may call {reader}()")
         exact = True
-    return new_cast(layers, members, method, exact), exact
+    return new_cast(layers, members, method, exact)
+
+
+def _run_freely(
+    cast: Cast, members: Members, shared: SharedState | None, changes: list[tuple[int, Change]],
+    inputs: Inputs, args: Any, kwargs: dict[str, Any], method: str,
+) -> tuple[list[RealModules], list[Any]]:  # fmt: skip
+    """Adds what each member does to its attributes to `changes`, with the member's index."""
+    runs = [] if shared else list(map(cast.member, range(members.n)))
+    outputs = []
+    for position, index in enumerate(members.indices):
+        if shared:  # the member before may have taken settings with it
+            runs.append(cast.member(position))
+        own_args, own_kwargs = inputs.of(args, kwargs, position)
+        outputs.append(entry_point(runs[position].root, method)(*own_args, **own_kwargs))
+        if shared:
+            made = changes_of(runs[position])
+            changes += [(index, change) for change in made]
+            if shared.claim(index, made):
+                cast.dismiss()
+    if not shared:  # all in a row, since a member's work leaves this code out of the cache
+        for index, made in zip(members.indices, map(changes_of, runs), strict=True):
+            if made:
+                changes += [(index, change) for change in made]
+    return runs, outputs
+
+
+def _run_unchanging(
+    cast: Cast, members: Members, size: int | None, inputs: Inputs,
+    args: Any, kwargs: dict[str, Any], method: str,
+) -> tuple[list[RealModules], list[Any]]:  # fmt: skip
+    """Inside batched code or a recorded graph, neither of which would follow an attribute."""
+    exporting = torch.compiler.is_exporting()  # which leaves a model's attributes as they were
+    runs, outputs = [], []
+    with _unchanging_common(cast.layers) if exporting else contextlib.nullcontext():
+        for position, index in enumerate(members.indices):
+            with _unchanging(cast.layers, index, members, exporting):
+                real = cast.member(position)
+                if size is None:
+                    _require_self_contained(real)
+                call = inputs.of(args, kwargs, position)
+                before = _fingerprint(call) if size is None else None
+                outputs.append(entry_point(real.root, method)(*call[0], **call[1]))
+                if before is not None and before != _fingerprint(call):
+                    raise SideEffect(
+                        "a layer inside it runs in a loop and changes its own arguments"
+                    )
+            runs.append(real)
+            if not exporting and _refuse_changes(real, size):
+                cast.dismiss()
+    return runs, outputs
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from spec_core.containers import map_leaves
 # A member works on copies of smaller buffers, so that a call that fails leaves them as they were.
 _COPIED_BUFFER_MAX_BYTES = 2**16
 # A smaller input is copied for each member sooner than it is checked for writes.
-_SHARED_INPUT_MIN_BYTES = 2**14
+_SHARED_INPUT_MIN_BYTES = 2**16
 
 
 def is_recording() -> bool:
@@ -148,12 +148,15 @@ class Inputs:
     def __init__(self, members: Members, exact_layouts: bool) -> None:
         self._members, self._exact = members, exact_layouts
         self._slices: dict[int, tuple[Tensor, ...]] = {}
+        self._shares: dict[int, bool] = {}
         self._shared: dict[int, tuple[Tensor, int | None]] = {}
 
-    def of(self, call: Any, position: int) -> Any:
-        args, kwargs = call
+    def of(self, args: Any, kwargs: dict[str, Any], position: int) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
             return (self._copy(args[0]),), kwargs
+        return self._of_any((args, kwargs), position)
+
+    def _of_any(self, call: Any, position: int) -> Any:
         made: dict[int, Tensor] = {}
 
         def argument(leaf: Any) -> Any:
@@ -176,10 +179,12 @@ class Inputs:
         return piece.clone(memory_format=torch.contiguous_format if strided else None)
 
     def _is_worth_sharing(self, tensor: Tensor) -> bool:
-        if self._members.compiled or is_recording():
-            return False
-        small = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-        return not (small and tensor.nbytes < _SHARED_INPUT_MIN_BYTES) and compat.is_plain(tensor)
+        if id(tensor) not in self._shares:
+            eager = not (self._members.compiled or is_recording())
+            dense = type(tensor) is Tensor and tensor.layout is torch.strided
+            small = eager and dense and tensor.nbytes < _SHARED_INPUT_MIN_BYTES
+            self._shares[id(tensor)] = eager and not small and compat.is_plain(tensor)
+        return self._shares[id(tensor)]
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Graphs keep their inputs alive, so members share one copy until one writes to it."""

@@ -32,14 +32,18 @@ class SharedState:
             self._stop = attributes.structure(self._layers) | attributes.common(self._layers)
         self._snapshot = Snapshot(self._held.values(), self._stop, values=True)
 
+    def is_current(self) -> bool:
+        """Whether it can watch another call, since all is as it was at the start of this one."""
+        return self._snapshot.is_surely_unchanged()
+
     def restore(self) -> None:
         self._snapshot.restore()
 
     def claim(self, index: int, changes: list[Change]) -> bool:
         """After member `index` has run, gives it any settings that it edited, replaced or took."""
-        if not self._held:
-            return False
         snapshot = self._snapshot
+        if not self._held or (not changes and snapshot.is_surely_unchanged()):
+            return False
         taken = objects.mutables([value for _, _, value in changes], self._stop)
         ids = snapshot.changed()
         if not snapshot.graph.keys().isdisjoint(taken):
