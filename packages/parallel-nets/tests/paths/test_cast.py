@@ -24,6 +24,9 @@ class Branching(nn.Module):
         self.gain, self.shifts = 1.0, {"by": [0.0]}
         self.register_buffer("scale", torch.rand(width))
 
+    def project(self, x):
+        return self.a(x)
+
     def forward(self, x, body=None):
         SEEN.append(weakref.ref(self))
         bool(self.a.bias.sum() > 0)
@@ -43,6 +46,8 @@ BODIES = {
     "new data": lambda m, x: setattr(m.a.weight, "data", m.a.weight.data / 2) or x,
     "new buffer": lambda m, x: setattr(m, "scale", m.scale + 1) or x,
     "write buffer": lambda m, x: x + m.scale.data.mul_(2),
+    "link": lambda m, x: setattr(m, "helper", m.project) or x,
+    "use link": lambda m, x: m.helper(x),
     "tag": lambda m, x: setattr(m.a.weight, "seen", True) or x,
     "freeze": lambda m, x: m.a.requires_grad_(False)(x),
     "checkpoint": lambda m, x: checkpoint(m.a, x, use_reentrant=True),
@@ -129,6 +134,31 @@ def test_a_tag_that_a_kept_module_sets_is_stored(width):
     ensemble, _, x = warm(width)
     ensemble(x, "tag")
     assert ensemble.member(1).a.weight.seen
+
+
+def test_a_method_that_a_kept_module_stores_is_its_own_in_later_calls(width):
+    ensemble, models, x = warm(width)
+    for body in ("link", "use link", "use link"):
+        assert_matches(ensemble, models, x, body)
+
+
+def test_inference_mode_and_training_take_turns(width):
+    ensemble, models, x = warm(width)
+    for inference in (True, True, False, True, False):
+        with torch.inference_mode(inference):
+            assert_matches(ensemble, models, x)
+
+
+def test_a_state_that_is_loaded_by_swapping_tensors(width):
+    ensemble, models, x = warm(width)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        ensemble.load_state_dict(Ensemble(models).state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    for forward in (ensemble, lambda x: loop(models, x)):
+        forward(x).sin().sum().backward()
+    assert_same_grads(ensemble, models)
 
 
 def test_a_call_that_fails_leaves_the_buffers_as_they_were(width):

@@ -49,6 +49,7 @@ class LastingSlices(Slices):
         # How all of these were at the start.
         self._stacked_aliases = [stacked.data for stacked in self._stacked]
         self._piece_aliases = [piece.data for piece in self._pieces]
+        self._dicts = list(map(vars, self._weights))  # which `swap_tensors` exchanges
         self._flags = list(map(_REQUIRES_GRAD, self._stacked))
         self._histories = list(map(_GRAD_FN, self._pieces))
         self._weight_versions = list(map(compat.version, self._weights))
@@ -91,6 +92,8 @@ class LastingSlices(Slices):
                     return False
                 copies.load()
         if self._differentiates:
+            if not all(map(operator.is_, map(vars, self._weights), self._dicts)):
+                return False
             self._outdate_graphs()
         return True
 

@@ -65,7 +65,8 @@ class RealModules:
 
     def unlink(self, changes: list[tuple[BaseLayer, str, Any]]) -> list[Any]:
         """The new values, with the ensemble's parts in place of these modules and tensors."""
-        back: dict[int, Any] = {id(module): layer for layer, module in self.pairs}
+        # The root may be a weak proxy, whose `modules()` begin with the layer itself.
+        back: dict[int, Any] = {id(module): next(layer.modules()) for layer, module in self.pairs}
         back.update((id(made), stacked) for stacked, made in self.tensors())
         return objects.relink([value for _, _, value in changes], back)
 
