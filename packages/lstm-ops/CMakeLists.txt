@@ -16,7 +16,7 @@ endif()
 
 native_module(_kernel
   csrc/backward.cpp csrc/direct.cpp csrc/forward.cpp csrc/instructions.cpp csrc/module.cpp
-  csrc/plan.cpp csrc/scratch.cpp)
+  csrc/plan.cpp)
 target_compile_options(_kernel PRIVATE -Wall -Wextra)
 
 set(flags -Wall -Wextra -ffp-contract=fast -fno-math-errno)

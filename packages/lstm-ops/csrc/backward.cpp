@@ -295,9 +295,9 @@ class Backward : Pass {
 
 void backward(const Call& call, const BackwardBuffers& io) {
   const Layer& layer = call.layer;
-  prefer_huge_pages(io.dx, layer.steps * layer.batch * layer.inputs);
-  prefer_huge_pages(io.dw_ih, call.kind.gates * layer.units * layer.inputs);
-  prefer_huge_pages(io.dw_hh, call.kind.gates * layer.units * layer.outputs);
+  native::prefer_huge_pages(io.dx, layer.steps * layer.batch * layer.inputs);
+  native::prefer_huge_pages(io.dw_ih, call.kind.gates * layer.units * layer.inputs);
+  native::prefer_huge_pages(io.dw_hh, call.kind.gates * layer.units * layer.outputs);
   const Index chunk_rows = layer.units > kLargeUnits ? kLargeChunkRows : kChunkRows;
   run_pass<Backward>(call, io, chunk_rows);
 }

@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "arguments.h"
-#include "dlpack.h"
 #include "instructions.h"
+#include "native/dlpack.h"
 #include "rows.h"
 
 namespace lstm {
 namespace {
 
+namespace dlpack = native::dlpack;
 using Shape = std::initializer_list<Index>;
 
 // Each method gives false or null for what does not suit, and keeps what it has read alive.

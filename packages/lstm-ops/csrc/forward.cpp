@@ -172,8 +172,8 @@ Index record_width(const Call& call) { return Records(call.kind, call.layer, nul
 
 void forward(const Call& call, const ForwardBuffers& io) {
   const Layer& layer = call.layer;
-  prefer_huge_pages(io.y, layer.steps * layer.batch * layer.outputs);
-  prefer_huge_pages(io.records, layer.steps * layer.batch * record_width(call));
+  native::prefer_huge_pages(io.y, layer.steps * layer.batch * layer.outputs);
+  native::prefer_huge_pages(io.records, layer.steps * layer.batch * record_width(call));
   run_pass<Forward>(call, io, kChunkRows);
 }
 

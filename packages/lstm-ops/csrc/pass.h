@@ -2,7 +2,7 @@
 // some cells; the team meets wherever one thread reads what another has written.
 #pragma once
 
-#include "denormals.h"
+#include "native/denormals.h"
 #include "parameters.h"
 
 namespace lstm {
@@ -92,7 +92,7 @@ void run_pass(const Call& call, const Io& io, Index chunk_rows) {
     const Direction pass(plan, call, io);
     native::run_on_threads(plan.threads(), [&](int thread, int count) {
       if (count < plan.threads()) return;
-      const FlushDenormals flush;
+      const native::FlushDenormals flush;
       pass.run(Member(plan, thread));
       if (thread == 0) granted = true;
     });

@@ -5,9 +5,11 @@
 #include <cstring>
 
 #include "lstm.h"
-#include "scratch.h"
+#include "native/scratch.h"
 
 namespace lstm {
+
+using native::Scratch;
 
 inline Index blocks_of(Index width) { return (width + kBlock - 1) / kBlock; }
 inline Index padded(Index width) { return blocks_of(width) * kBlock; }

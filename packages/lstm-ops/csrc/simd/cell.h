@@ -5,10 +5,12 @@
 #pragma once
 
 #include "../kernels.h"
-#include "activations.h"
+#include "../native/activations.h"
 
 namespace lstm {
 namespace {
+
+using namespace native;
 
 // A cell is a struct of these constants (see CellKind), one step of one sequence, and its gradient.
 template <class C>

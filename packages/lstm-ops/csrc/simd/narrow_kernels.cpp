@@ -13,7 +13,7 @@ void multiply_as(const Operand& b, const Product& p) {
   const Index fitting = greater(kLeastStripRows, kPanelFloats / (stride + 1));
   const Parts strips(p.rows, lesser(kStripRows, fitting));
   for (Index strip = 0; strip < strips.count; ++strip) {
-    const Range rows = strips[strip];
+    const Range rows = {strips.start(strip), strips.start(strip + 1)};
     float* scales = p.panel + (rows.end - rows.begin) * stride;
     for (Index r = 0; r < rows.end - rows.begin; ++r) {
       scales[r] =

@@ -7,7 +7,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace lstm {
+namespace native {
 
 // The mode belongs to the thread.
 class FlushDenormals {
@@ -36,4 +36,4 @@ class FlushDenormals {
   std::uint64_t saved_;
 };
 
-}  // namespace lstm
+}  // namespace native

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace lstm::dlpack {
+namespace native::dlpack {
 
 constexpr std::uint32_t kMajor = 1;
 constexpr std::int32_t kCpu = 1;
@@ -26,4 +26,4 @@ struct Exchange {
   int (*view)(void* object, View* out);  // optional; nonzero with a Python error set
 };
 
-}  // namespace lstm::dlpack
+}  // namespace native::dlpack
