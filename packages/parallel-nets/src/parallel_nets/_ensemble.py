@@ -181,6 +181,10 @@ class Ensemble(Root):
             args, kwargs = self._mark(n, args, kwargs)
         else:  # a subclass knows the arguments of `forward` only
             args, kwargs = marked(n, args, kwargs)
+        if not (self._forced_loop or everyone.compiled):
+            output = self._engine.run_natively(self, everyone, indices, args, kwargs, method)
+            if output is not None:
+                return output
         return batch_first(self._run(everyone, indices, args, kwargs, method), n)
 
     def _run(

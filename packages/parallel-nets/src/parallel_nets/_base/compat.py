@@ -5,10 +5,12 @@ Each is looked up when it is used, and has a plain way around it in case torch n
 
 import contextlib
 import functools
+import operator
+import sys
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,10 +36,15 @@ DISTRIBUTION_AXES = {
     "_unbroadcasted_cov_diag": 1,
     "_capacitance_tril": 2,
 }
+DLPACK_EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+_OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+_VERSION = operator.attrgetter("_version")
 _ABSENT: Any = object()
 # Without any of these, no `forward` is batched. `_private` adds those that have no plain form.
 _BATCHING_NEEDS = [
     f"nn.Module.{CALL_OVERRIDE}",
+    "nn.Module._call_impl",
     "nn.BatchNorm1d._check_input_dim",
     "Tensor._version",
     "utils.checkpoint._StopRecomputationError",
@@ -91,6 +98,7 @@ pop_function_mode = _private("_C._pop_torch_function_stack")
 push_function_mode = _private("_C._push_on_torch_function_stack")
 saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
 shares_memory = _private("_C._is_alias_of", _same_storage)
+in_function_mode = _private("_C._is_torch_function_mode_enabled", lambda: True)
 is_tracing = _private("_C._is_tracing", lambda: False)
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
 autocasting = _private("_C._is_any_autocast_enabled", lambda: True)
@@ -109,8 +117,18 @@ def is_wrapped_hook(value: Any) -> bool:
     return type(value).__module__ == nn.Module.__module__ and not isinstance(value, nn.Module)
 
 
+def global_hooks() -> list[Any]:
+    """The dicts of those that run for every module. One that cannot be found counts as in use."""
+    return [_find(f"nn.modules.module._global{name}", [None]) for name in CALL_HOOKS]
+
+
 def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_torchdynamo_orig_callable")
+
+
+def call_plainly(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call that `CALL_OVERRIDE` stands in for."""
+    return module._call_impl(*args, **kwargs)
 
 
 def check_norm_input(norm: Any, input: Tensor) -> None:
@@ -162,6 +180,13 @@ def as_parameter(tensor: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int | None:
     """A count of in-place changes, or None if that is unknown. Inference tensors keep none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        return list(map(_VERSION, tensors))
+    except (AttributeError, RuntimeError):
+        return list(map(version, tensors))
 
 
 def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -231,6 +256,35 @@ def resize_parameter(parameter: Tensor, values: Tensor) -> None:
 
 
 # Dynamo may trace the functions from here on, so they cannot use `_private`.
+
+
+def is_optimizer_watched(optimizer: Any) -> bool:
+    """Whether a hook, a profiler or Dynamo may be waiting for its `step` or `zero_grad`."""
+    try:
+        return torch.compiler.is_compiling() or bool(
+            torch._C._autograd._profiler_enabled()
+            or torch.autograd.profiler._is_profiler_enabled
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _OPTIMIZERS._global_optimizer_pre_hooks
+            or _OPTIMIZERS._global_optimizer_post_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def watched_on_demand(step: _Step) -> _Step:
+    """Skips the wrapper that torch puts around `step` unless it is needed: it takes 30 us."""
+    watched = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A subclass's own `step` has been given the wrapper.
+        needed = is_optimizer_watched(self) and type(self).step is call
+        return (watched if needed else step)(self, *args, **kwargs)
+
+    vars(call)["hooked"] = True
+    return cast(_Step, call)
 
 
 def norm_each(tensors: list[Tensor]) -> Any:

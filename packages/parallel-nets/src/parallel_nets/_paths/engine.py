@@ -17,6 +17,7 @@ from parallel_nets._base import compat
 from parallel_nets._base.arguments import Stack
 from parallel_nets._paths.batched.attempt import Attempt, RuleError, static_reason
 from parallel_nets._paths.batched.function_mode import READS_LAYOUT, Unbatchable
+from parallel_nets._paths.batched.native_blocks import NativeBlocks
 from parallel_nets._paths.batched.own_values import Path
 from parallel_nets._paths.direct import chain_of
 from parallel_nets._paths.fusing import fuse
@@ -24,6 +25,7 @@ from parallel_nets._paths.layer_rules import USER_RULES
 from parallel_nets._paths.loop import SideEffect, run_loop
 from parallel_nets._paths.loop_tensors import is_recording
 from parallel_nets._paths.loop_warning import Cause, warn_of_loop
+from parallel_nets._paths.native.programs import Programs
 from parallel_nets._storage import attributes
 from parallel_nets._storage.blueprint import BaseLayer, Edits, walk
 from parallel_nets._storage.selection import Members
@@ -31,6 +33,7 @@ from parallel_nets._storage.stacked import StackedLayer
 
 _CHAIN_LAYOUTS = (torch.strided, torch.sparse_coo)
 _WAYS = ("batched", "rule", "partly looped", "loop")  # from the best to the worst
+_NATIVE = "part of a native program"
 _HOOK_ADDED = (
     "forward leaves a new hook on one of its layers. Hooks are stored once, so each member's will "
     "run for all of them; register it in __init__, or remove it before forward returns"
@@ -87,6 +90,7 @@ class Engine:
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[BaseLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
         self.edits.follow(self._layers)
+        self._programs, self._blocks = Programs(), NativeBlocks(root, self._layers[1:])
         self._unbatchable = compat.why_not_batched()
         self._state = list(attributes.shared_state(self._layers))
         chain = chain_of(weak_root, is_root=True)
@@ -103,6 +107,13 @@ class Engine:
     def layers(self, root: BaseLayer) -> list[BaseLayer]:
         self._prepare(root)
         return self._layers
+
+    def run_natively(
+        self, root: BaseLayer, members: Members, indices: Any, args: Any, kwargs: Any, method: str
+    ) -> Any:
+        """The outputs with members on axis 1, or None if the call must take another path."""
+        self._prepare(root)
+        return self._programs.run(root, method, members, indices, args, kwargs)
 
     def run(
         self, root: BaseLayer, members: Members, size: int, args: Any, kwargs: Any, method: str
@@ -134,7 +145,9 @@ class Engine:
         found = Findings({}, {}) if known is None else known
         cause: Cause | None = None
         while not (self._unbatchable or id(root) in found.looped or static_reason(root)):
-            attempt = Attempt(root, members, size, found.looped, found.opened, self._state)
+            attempt = Attempt(
+                root, members, size, found.looped, found.opened, self._state, self._blocks
+            )
             try:
                 output = attempt.run(args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
@@ -171,7 +184,8 @@ class Engine:
         self._prepare(root)
         if method is not None:
             return self._plan_of(root, forced_loop, method)
-        others = [name for mode, name in self._findings if mode == root.training]
+        called = dict.fromkeys([*self._findings, *sorted(self._programs.natives)])
+        others = [name for mode, name in called if mode == root.training]
         plain = "forward" in others or self._chain is not None or not others
         plans = [self._plan_of(root, forced_loop, "forward")] if plain else []
         plans += [self._plan_of(root, forced_loop, name) for name in others if name != "forward"]
@@ -179,6 +193,9 @@ class Engine:
         return Plan(max(rows, key=lambda row: _WAYS.index(row.method)) for rows in columns)
 
     def _plan_of(self, root: BaseLayer, forced_loop: str | None, name: str) -> Plan:
+        if (root.training, name) in self._programs.natives:
+            kinds = ((path, layer._blueprint.kind.__name__) for path, layer in walk(root))
+            return Plan(LayerPlan(*kind, "batched", _NATIVE) for kind in kinds)
         found = self._findings.get((root.training, name))
         looped, notes = ({}, {}) if found is None else (found.looped, found.notes)
         direct = self._chain is not None and not any(self._hooks) and name == "forward"
@@ -197,10 +214,16 @@ class Engine:
                 method, reason = "rule", "a registered rule"
             elif id(layer) in notes:
                 method, reason = "partly looped", where + notes[id(layer)]
+            elif found is not None and (
+                self._blocks.has_taken(layer) or _is_inside_native(rows, path)
+            ):
+                method, reason = "batched", _NATIVE
             elif direct:
                 method, reason = "batched", "part of a chain of known layers"
             elif found is not None:
                 method, reason = "batched", "its forward runs once for all members"
+                if obstacle := not path and self._programs.obstacles.get((root.training, name)):
+                    reason += f"; it is not one program, since {obstacle}"
             else:
                 method, reason = "batched", "expected; the first call will tell"
             rows.append(LayerPlan(path, kind.__name__, method, reason))
@@ -218,10 +241,16 @@ class Root(StackedLayer):
     _run: Callable[..., Any]
 
 
+def _is_inside_native(rows: list[LayerPlan], path: str) -> bool:
+    return any(row.reason == _NATIVE and _holds(row, path) for row in rows)
+
+
+def _holds(outer: LayerPlan, path: str) -> bool:
+    return not outer.name or path.startswith(outer.name + ".")
+
+
 def _decides_for(outer: LayerPlan, path: str) -> bool:
-    return outer.method in ("loop", "rule") and (
-        not outer.name or path.startswith(outer.name + ".")
-    )
+    return outer.method in ("loop", "rule") and _holds(outer, path)
 
 
 def _reason(error: Exception) -> str:

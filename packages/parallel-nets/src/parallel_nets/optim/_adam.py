@@ -18,6 +18,7 @@ _FUSED_MIN_SIZE = 2048
 class Adam(MemberOptimizer):
     """`torch.optim.Adam` for each member. Every setting is one value, or one for each member."""
 
+    _rule = 0
     _moments = ("exp_avg", "exp_avg_sq")
     _idle = (0, 0, 0, 1, 0)
     _decoupled: ClassVar[bool] = False
@@ -87,6 +88,7 @@ class Adam(MemberOptimizer):
 class AdamW(Adam):
     """`torch.optim.AdamW` for each member. Every setting is one value, or one for each member."""
 
+    _rule = 1
     _decoupled = True
 
     def __init__(

@@ -9,6 +9,7 @@ mask, and a skipped member is updated with a zero gradient and factors that chan
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from parallel_nets._base import compat
 from parallel_nets._ensemble import Ensemble
+from parallel_nets._math import kernel
 from parallel_nets._storage.blueprint import stacked_tensors
 from parallel_nets._storage.selection import has_marks, mark_zeroed, reached
 
@@ -67,6 +69,7 @@ class Update(NamedTuple):
 
 
 class MemberOptimizer(torch.optim.Optimizer):
+    _rule: int  # its place in `Rule`, in csrc/optimizer.h
     _moments: tuple[str, ...]
     _idle: tuple[float, ...]  # the `_factors` that leave a member as it is
     _table: tuple[list[Any], Tensor] | None = None
@@ -96,9 +99,15 @@ class MemberOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        mark_zeroed(self.param_groups[0]["params"])
+        parameters = self.param_groups[0]["params"]
+        if set_to_none and not compat.is_optimizer_watched(self):
+            for parameter in parameters:
+                parameter.grad = None
+        else:
+            super().zero_grad(set_to_none)
+            mark_zeroed(parameters)
 
+    @compat.watched_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps each member that a backward has reached, unless its gradient is not finite."""
         loss = None
@@ -108,9 +117,23 @@ class MemberOptimizer(torch.optim.Optimizer):
         parameters = [p for p in self.param_groups[0]["params"] if p.grad is not None]
         if parameters:
             self._require_size(parameters[0].shape[0])
-            with torch.no_grad():
-                self._step(parameters)
+            if not self._step_natively(parameters):
+                with torch.no_grad():
+                    self._step(parameters)
         return loss
+
+    def _step_natively(self, parameters: list[Any]) -> bool:
+        """All that `_step` does, in one call of the kernel. False if that does not take it."""
+        first = parameters[0]
+        if torch.compiler.is_compiling() or not (first.is_cpu and first.dtype is torch.float32):
+            return False
+        if not (compat.runs_plainly() and kernel.is_there()):
+            return False
+        held, states = operator.itemgetter("step", *self._moments), self.state
+        rows = [(p, p.grad, has_marks(p), held(states[p] or self._state_of(p))) for p in parameters]
+        torch.autograd.graph.increment_version(parameters)
+        how = kernel.TERMS, kernel.isa, torch.get_num_threads()
+        return kernel.step(*how, self._rule, self.param_groups, rows)
 
     def _step(self, parameters: list[Any]) -> None:
         grads, finite = self._clip([p.grad for p in parameters])

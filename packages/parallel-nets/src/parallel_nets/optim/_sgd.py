@@ -12,6 +12,7 @@ from parallel_nets.optim._base import MaxNorm, MemberOptimizer, PerMemberFloat
 class SGD(MemberOptimizer):
     """`torch.optim.SGD` for each member. Every setting is one value, or one for each member."""
 
+    _rule = 2
     _moments = ("momentum_buffer",)
     _idle = (0, 1, 0, 0, 0)
 

@@ -27,6 +27,7 @@ from parallel_nets._paths.batched.function_mode import (
     Unbatchable,
 )
 from parallel_nets._paths.batched.generators import Generators
+from parallel_nets._paths.batched.native_blocks import NativeBlocks
 from parallel_nets._paths.batched.own_values import OwnValues, Path
 from parallel_nets._paths.layer_rules import rule_for
 from parallel_nets._paths.loop import CONSTANTS, SideEffect, run_loop
@@ -61,10 +62,12 @@ class Attempt:
         looped: Container[int],
         opened: frozenset[Path],
         state: list[Key],
+        blocks: NativeBlocks,
     ) -> None:
         """`state` names the settings that hold something mutable."""
         self._held = [(name, blueprint.settings[name]) for blueprint, name in state]
         self._snapshot: Snapshot | None = None
+        self._blocks = blocks
         self._size, self._opened, self._ignored = size, opened, root._blueprint.ignored
         self._root, self._members, self._looped = root, members, looped
         self._real: RealModules | None = None
@@ -90,7 +93,7 @@ class Attempt:
                 raise Changed(f"{min(linked)[0]} has come to refer to the model", min(linked)[0])
             self._has_tags = real.has_tags
             for layer, module in real.pairs:
-                self._divert(layer, module)
+                self._divert(layer, module, real)
             own.guard(module for _, module in real.pairs)
             if self._held:
                 self._watch_objects(real)
@@ -256,7 +259,7 @@ class Attempt:
                 name = assigned[0][2] if assigned else edited[0].name
                 raise Changed(f"it edits {name} before a layer that loops", name)
 
-    def _divert(self, layer: BaseLayer, module: nn.Module) -> None:
+    def _divert(self, layer: BaseLayer, module: nn.Module, real: RealModules) -> None:
         """Takes over the calls of a module whose own `forward` is not to run batched."""
         call: Callable[..., Any]
         if isinstance(module, nn.RNNBase):  # on a GPU it would ask batched weights for addresses
@@ -269,6 +272,11 @@ class Attempt:
             call = functools.partial(self._outside, functools.partial(self._apply, rule), layer)
         elif type(module) is nn.TransformerEncoder:
             call = functools.partial(self._encode, layer, module)
+        elif self._blocks.may_take(layer) and not self._members.compiled:
+            if layer is self._root and not self._entries[1]:  # the whole call is no program
+                return
+            how = self._mode, self._members, real.changes, layer, module
+            call = functools.partial(self._blocks.call, *how)
         else:
             return
         module.__dict__[compat.CALL_OVERRIDE] = call

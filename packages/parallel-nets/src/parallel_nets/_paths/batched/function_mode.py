@@ -97,9 +97,12 @@ class BatchMode(TorchFunctionMode):
             if compat.shares_memory(tensor, held) and not any(held is t for t, _ in self.undo):
                 self.undo.append((held, held.detach().clone()))
 
+    def is_checkpointing(self) -> bool:
+        return bool(compat.saved_tensor_hooks(False) != self._saving_hooks)
+
     def refuse_checkpointing(self) -> None:
         """Backward would run the code again, when vmap and the mode are long gone."""
-        if compat.saved_tensor_hooks(False) != self._saving_hooks:
+        if self.is_checkpointing():
             raise Unbatchable("it uses activation checkpointing")
 
     def __torch_function__(
