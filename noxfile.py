@@ -158,6 +158,6 @@ def wheels(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measures everything against its peers, and rewrites the figures of docs/benchmarks.md."""
-    peers = ["onnx", "onnxruntime", "pillow", "torchdata", "spdl", "grain"]
+    peers = ["onnx", "onnxruntime", "pillow", "torchdata", "spdl", "grain", "jax", "optax"]
     install(session, MEMBERS_WITH_RAY, [], "uv", *peers)
     session.run("python", "scripts/bench.py", *session.posargs, env=ENV)

@@ -30,6 +30,8 @@ WITH_FBGEMM = [
 COMMANDS = {
     "next-token": [sys.executable, "integration/benchmarks/speed.py"],
     "parallel-nets": [sys.executable, "packages/parallel-nets/benchmarks/speed.py"],
+    "parallel-nets-jax": [sys.executable, "packages/parallel-nets/benchmarks/against_jax.py"],
+    "parallel-nets-zoo": [sys.executable, "packages/parallel-nets/benchmarks/zoo.py"],
     "lstm-ops": [sys.executable, "packages/lstm-ops/benchmarks/speed.py"],
     "lstm-ops-scaling": [sys.executable, "packages/lstm-ops/benchmarks/scaling.py"],
     "param-store": [

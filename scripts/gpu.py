@@ -65,7 +65,11 @@ BENCHMARK_LIMITS_S = {"parallel-nets": 45, "lstm-ops": 200}
 _OUTPUT_CHARS = 6000
 _PLUGIN, _FAILURES = "quartet_gpu_plugin", "QUARTET_GPU_FAILURES"
 # A failed build is reported once, and must not fail the tests that do without the CPU's kernels.
-_NO_NATIVE_CODE = ["lstm-ops has no native kernel", "param_store has no native code"]
+_NO_NATIVE_CODE = [
+    "parallel-nets has no native kernel",
+    "lstm-ops has no native kernel",
+    "param_store has no native code",
+]
 _IMPORT_EACH = """
 import importlib, json, sys
 failed = False

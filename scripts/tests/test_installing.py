@@ -16,7 +16,9 @@ DISTRIBUTIONS = {
     "fastloader": "fastloader",
 }
 OURS = {*DISTRIBUTIONS.values(), "next-token", "param-store"}
-NATIVE = ["lstm-ops", "param-store"]
+NATIVE = ["parallel-nets", "lstm-ops", "param-store"]
+BACKENDS = dict.fromkeys(NATIVE, "package.backend()")
+BACKENDS["parallel-nets"] = "['reference', *package._math.kernel.INSTRUCTION_SETS][-1]"
 PURE = [name for name in DISTRIBUTIONS if name not in NATIVE]
 
 pytestmark = pytest.mark.timeout(1800)  # downloads and compilers
@@ -51,7 +53,7 @@ def run_readme(environment, clone, name, *options):
         examples(clone, name),
         f"import sys, {module_of(name)} as package",
         "assert package.__file__.startswith(sys.prefix), package.__file__",
-        "print(package.backend() if hasattr(package, 'backend') else None)",
+        f"print({BACKENDS.get(name)})",
     ]
     (environment.cwd / "example.py").write_text("\n".join(blocks), encoding="utf-8")
     result = environment.run("python", *options, "example.py")
@@ -135,7 +137,7 @@ def test_pip_does_look_for_spec_core_when_it_is_not_named(clean, clone, index):
     """Why every pip line names it. Here pip can reach no index but the empty one."""
     environment = clean("pip")
     environment.run("uv", "pip", "install", "hatchling", "numpy")
-    command = ["pip", "install", "--no-build-isolation", clone / "packages/parallel-nets"]
+    command = ["pip", "install", "--no-build-isolation", clone / "packages/fastloader"]
     environment.run(
         *command, succeeds=False, PIP_INDEX_URL=index.url, PIP_EXTRA_INDEX_URL=index.url
     )
