@@ -61,7 +61,8 @@ def _conv(
     **kwargs: Any,
 ) -> Any:
     bias = None if bias is None else spread(bias, batch.n)
-    return note_layer(kernel(input, spread(weight, batch.n), bias, *args, **kwargs), may_lose=True)
+    y = kernel(input, spread(weight, batch.n), bias, *args, **kwargs)
+    return note_layer(y, weight=weight, may_lose=True)
 
 
 def _channel_norm(

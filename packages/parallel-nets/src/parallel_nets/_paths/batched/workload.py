@@ -11,11 +11,14 @@ from contextvars import ContextVar
 from torch import Tensor
 
 # The saving on each further member repays so many of a member's activations in the average layer,
-_SIZE_FOR_EACH_MEMBER = 2**12
+_SIZE_FOR_EACH_MEMBER = 6000
 # up to this many, from which those of a few members together fill the last-level cache.
-_SIZE_FOR_ANY_NUMBER = 2**15
+_SIZE_FOR_ANY_NUMBER = 48000
 # A model with fewer in all its layers takes less time than a call of the loop costs.
-_TOTAL_MIN_SIZE = 2**16
+_TOTAL_MIN_SIZE, _TOTAL_MIN_SIZE_WITH_KERNELS = 2**16, 2**12
+# Batched code pays more for each operation than two members do together. So for them the loop wins
+# at any size of input, once this many weights keep it busy for longer than its call costs.
+_PAIR_MIN_WEIGHTS = 2**18
 # Batched products of few rows keep all threads busy, and a lone member's do not. That gains about
 # as much on this many weights as is lost on one activation.
 _WEIGHTS_FOR_EACH_ACTIVATION = 8
@@ -27,15 +30,20 @@ _LAYERS_FOR_EACH_LOOPED_KERNEL = 16
 class Workload:
     layers: int = 0  # that ran batched
     looped_kernels: int = 0
-    activations: int = 0  # of one member, like the next
+    activations: int = 0  # of one member, like the next two
+    weights: int = 0
     linear_weights: int = 0
     may_lose: bool = False  # linear layers and norms alone gain at any size
     is_on_cpu: bool = True  # a GPU's launches cost more, and its copies less
 
     def favours_loop(self, n: int, handicap: int) -> bool:
         """`handicap` is how many times its usual fixed costs the loop would have."""
-        least = _SIZE_FOR_EACH_MEMBER if self.looped_kernels else _TOTAL_MIN_SIZE
-        if not (self.may_lose and self.is_on_cpu) or self.activations < least:
+        if not (self.may_lose and self.is_on_cpu):
+            return False
+        if n * handicap <= 2 and self.weights >= _PAIR_MIN_WEIGHTS:
+            return True
+        least = _TOTAL_MIN_SIZE_WITH_KERNELS if self.looped_kernels else _TOTAL_MIN_SIZE
+        if self.activations < least:
             return False
         saved = max(n - 1, 1)
         if handicap * saved * self.layers <= _LAYERS_FOR_EACH_LOOPED_KERNEL * self.looped_kernels:
@@ -49,12 +57,14 @@ TALLY: ContextVar[Workload | None] = ContextVar("workload", default=None)
 
 
 def note_layer(output: Tensor, *, weight: Tensor | None = None, may_lose: bool = False) -> Tensor:
-    """Counts a layer by its `output`, which it returns. `weight` is that of a linear one."""
+    """Counts a layer by its `output`, which it returns. `weight` is what it multiplies by."""
     tally = TALLY.get()
     if tally is not None:
         tally.layers += 1
         tally.activations += output.numel() // len(output)
-        tally.linear_weights += 0 if weight is None else weight.numel() // len(weight)
+        weights = 0 if weight is None else weight.numel() // len(weight)
+        tally.weights += weights
+        tally.linear_weights += 0 if may_lose else weights
         tally.may_lose |= may_lose
         tally.is_on_cpu &= output.is_cpu
     return output
