@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from native import assert_as_in_float64, is_native, shaken
+from native import assert_as_in_float64, assert_near, is_native, shaken
 from oracle import loop
 from parallel_nets import CriticNetwork, EncodingNetwork, Ensemble, PerMember, TensorSpec
 
@@ -133,8 +133,9 @@ def test_second_derivatives(name):
     assert is_native(ensemble)
     for key, parameter in ensemble.named_parameters():
         grads = [model.get_parameter(key).grad for model in models]
-        expected = None if grads[0] is None else torch.stack(grads)
-        torch.testing.assert_close(parameter.grad, expected, rtol=1e-4, atol=1e-4)
+        assert (parameter.grad is None) == (grads[0] is None)
+        if parameter.grad is not None:
+            assert_near(parameter.grad, torch.stack(grads))
 
 
 @pytest.mark.parametrize(
