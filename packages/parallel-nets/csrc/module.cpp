@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <unordered_map>
 
 #include "native/isa.h"
 #include "native/threads.h"
@@ -148,12 +149,12 @@ class BoundProgram {
   const Shapes shapes_;
 };
 
-// The entry of a param group, by a name that is made once.
-#define ENTRY(name)                                                  \
-  group[([] {                                                        \
+// A string that is made once.
+#define KEY(name)                                                    \
+  ([] {                                                              \
     static const nb::handle key = PyUnicode_InternFromString(#name); \
     return key;                                                      \
-  }())]
+  }())
 
 double number(const nb::object& value) {
   const double found = PyFloat_AsDouble(value.ptr());
@@ -163,20 +164,35 @@ double number(const nb::object& value) {
 
 Settings read_settings(Rule rule, nb::handle group) {
   Settings s{};
-  s.lr = number(ENTRY(lr)), s.weight_decay = number(ENTRY(weight_decay));
-  const nb::object max_norm = ENTRY(max_grad_norm);
+  s.lr = number(group[KEY(lr)]), s.weight_decay = number(group[KEY(weight_decay)]);
+  const nb::object max_norm = group[KEY(max_grad_norm)];
   s.max_norm = max_norm.is_none() ? INFINITY : number(max_norm);
   if (rule == kSgd) {
-    s.momentum = number(ENTRY(momentum)), s.dampening = number(ENTRY(dampening));
-    s.nesterov = number(ENTRY(nesterov)) != 0;
+    s.momentum = number(group[KEY(momentum)]), s.dampening = number(group[KEY(dampening)]);
+    s.nesterov = number(group[KEY(nesterov)]) != 0;
   } else {
-    const nb::object betas = ENTRY(betas);
-    s.beta1 = number(betas[0]), s.beta2 = number(betas[1]), s.eps = number(ENTRY(eps));
+    const nb::object betas = group[KEY(betas)];
+    s.beta1 = number(betas[0]), s.beta2 = number(betas[1]), s.eps = number(group[KEY(eps)]);
   }
   return s;
 }
 
-bool bound_step(nb::handle terms, int isa, int threads, int rule, nb::list groups, nb::list rows) {
+Stacked read_stacked(Reader& reader, Rule rule, Index members, nb::handle tensor,
+                     nb::handle state) {
+  Index size;
+  Span whole{};
+  whole.parameter = reader.floats(tensor, members, size), whole.size = size / members;
+  whole.grad = reader.sized(reader.keep(tensor.attr(KEY(grad))), size);
+  whole.first_moment =
+      reader.sized(reader.keep(state[rule == kSgd ? KEY(momentum_buffer) : KEY(exp_avg)]), size);
+  if (rule != kSgd) whole.second_moment = reader.sized(reader.keep(state[KEY(exp_avg_sq)]), size);
+  const bool has_marks =
+      nb::cast<nb::dict>(tensor.attr(KEY(__dict__))).contains(KEY(_has_member_marks));
+  return {whole, reader.sized(reader.keep(state[KEY(step)]), members), has_marks};
+}
+
+bool bound_step(nb::handle terms, int isa, int threads, int rule, nb::list groups, nb::list tensors,
+                nb::dict states) {
   if (rule < kAdam || rule > kSgd) throw std::out_of_range("there is no such rule");
   return if_suitable(terms, [&](Reader& reader) {
     std::vector<Settings> members;
@@ -184,18 +200,13 @@ bool bound_step(nb::handle terms, int isa, int threads, int rule, nb::list group
     for (nb::handle group : groups) members.push_back(read_settings(Rule(rule), group));
     const Index n = members.size();
     Reader::require(n > 0);
+    std::unordered_map<PyObject*, nb::handle> state_of;  // a tensor's own hash is written in Python
+    for (const auto [tensor, state] : states) state_of[tensor.ptr()] = state;
     std::vector<Stacked> parameters;
-    for (nb::handle row : rows) {
-      Index size;
-      float* parameter = reader.floats(row[0], n, size);
-      const nb::object state = row[3];
-      const Span whole{parameter,
-                       reader.sized(state[1], size),
-                       rule == kSgd ? nullptr : reader.sized(state[2], size),
-                       reader.sized(row[1], size),
-                       size / n,
-                       0};
-      parameters.push_back({whole, reader.sized(state[0], n), nb::cast<bool>(row[2])});
+    for (nb::handle tensor : tensors) {
+      const nb::handle state = state_of[tensor.ptr()];
+      Reader::require(state && nb::len(state));
+      parameters.push_back(read_stacked(reader, Rule(rule), n, tensor, state));
     }
     const Kernels& kernels = kernels_of(isa);
     const nb::gil_scoped_release unlocked;

@@ -31,6 +31,9 @@ class Reader {
     if (!holds) throw Unsuitable();
   }
 
+  // Holds an object that no argument holds, and that another thread could drop meanwhile.
+  nb::handle keep(nb::object held) { return kept_.emplace_back(std::move(held)); }
+
   // Of float32 on the CPU.
   native::dlpack::View view(nb::handle tensor) {
     static const nb::handle is_zero = PyUnicode_InternFromString("_is_zerotensor");
@@ -106,6 +109,7 @@ class Reader {
 
   const nb::handle classes_[2];
   const native::dlpack::Exchange* const exchange_;
+  std::vector<nb::object> kept_;
 };
 
 }  // namespace nets

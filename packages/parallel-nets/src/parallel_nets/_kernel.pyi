@@ -15,7 +15,8 @@ def step(
     threads: int,
     rule: int,
     groups: list[dict[str, Any]],
-    rows: list[tuple[Any, ...]],  # a parameter, its gradient, `has_marks`, (steps, *moments)
+    parameters: list[Tensor],  # each with a gradient
+    states: dict[Tensor, Any],
 ) -> bool: ...
 
 class Program:

@@ -99,6 +99,7 @@ push_function_mode = _private("_C._push_on_torch_function_stack")
 saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
 shares_memory = _private("_C._is_alias_of", _same_storage)
 in_function_mode = _private("_C._is_torch_function_mode_enabled", lambda: True)
+_profiler_enabled: Callable[[], bool] = _private("_C._autograd._profiler_enabled", lambda: True)
 is_tracing = _private("_C._is_tracing", lambda: False)
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
 autocasting = _private("_C._is_any_autocast_enabled", lambda: True)
@@ -258,14 +259,21 @@ def resize_parameter(parameter: Tensor, values: Tensor) -> None:
 # Dynamo may trace the functions from here on, so they cannot use `_private`.
 
 
-def is_optimizer_watched(optimizer: Any) -> bool:
-    """Whether a hook, a profiler or Dynamo may be waiting for its `step` or `zero_grad`."""
+def is_intercepted() -> bool:
+    """Whether Dynamo or a dispatch mode must see every operation."""
+    return torch.compiler.is_dynamo_compiling() or bool(_dispatch_modes())
+
+
+def is_profiling() -> bool:
+    """Also true under Dynamo, which must meet torch's optimizer code as it knows it."""
+    return torch.compiler.is_dynamo_compiling() or _profiler_enabled()
+
+
+def _has_step_hooks(optimizer: Any) -> bool:
     try:
-        return torch.compiler.is_compiling() or bool(
-            torch._C._autograd._profiler_enabled()
-            or torch.autograd.profiler._is_profiler_enabled
-            or optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return bool(
+            own
             or _OPTIMIZERS._global_optimizer_pre_hooks
             or _OPTIMIZERS._global_optimizer_post_hooks
         )
@@ -280,7 +288,7 @@ def watched_on_demand(step: _Step) -> _Step:
     @functools.wraps(step)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A subclass's own `step` has been given the wrapper.
-        needed = is_optimizer_watched(self) and type(self).step is call
+        needed = (is_profiling() or _has_step_hooks(self)) and type(self).step is call
         return (watched if needed else step)(self, *args, **kwargs)
 
     vars(call)["hooked"] = True

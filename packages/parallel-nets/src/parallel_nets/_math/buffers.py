@@ -12,9 +12,9 @@ _MOST_KEPT = 1 << 26  # floats in one buffer
 _spares: collections.deque[Tensor] = collections.deque(maxlen=3)
 
 
-def take(size: int) -> Tensor:
+def take(size: int, like: Tensor) -> Tensor:
     if not _LARGE <= size <= _MOST_KEPT:
-        return torch.empty(size, dtype=torch.float32, device="cpu")
+        return like.new_empty(size)
     memory = _spare(size)
     if memory is None:
         memory = torch.empty(size, dtype=torch.float32, device="cpu")

@@ -4,6 +4,7 @@ A caller may change a tensor between the passes wherever torch's own layers woul
 weights are not saved tensors, all of which autograd would check; only those that are read are.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from parallel_nets._math import buffers, custom_backward, kernel
 from parallel_nets._math.program import Kind, Program, run_plainly
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_NONES = itertools.repeat(None)
 
 
 class _Unsuitable(Exception):
@@ -27,6 +29,8 @@ class _Flow(NamedTuple):
 
     is_live: list[bool]  # for each source: whether an output that has a gradient depends on it
     is_wanted: list[bool]  # and it needs a gradient too
+    wanted_inputs: list[int]
+    wanted_tensors: list[int]
     read: list[int]  # the tensors whose values the kernel's backward reads
     copied: list[int]  # the inputs that torch's own layers would not save
     has_frozen_start: bool
@@ -40,7 +44,7 @@ class NativeProgram:
         widths = [program.widths[op.a] for op in program.ops if op.kind is Kind.OUTPUT]
         self._tails = [() if flat else (w,) for w, flat in zip(widths, program.flat, strict=True)]
         self._every_output = (True,) * len(widths)
-        self._flows: dict[tuple[Any, ...], _Flow] = {}
+        self.flows = _Flows(program, self.input_count)
 
     def infer(
         self,
@@ -52,8 +56,9 @@ class NativeProgram:
         records: Tensor | None = None,
     ) -> Sequence[Tensor] | None:
         """As `run_plainly` for `members` out of `size`, with no graph. None if that fails."""
-        n, new = size if members is None else len(members), tensors[0].new_empty
-        outputs = [new(rows, n, *tail) for tail in self._tails]
+        n, outputs = size if members is None else len(members), []
+        for tail in self._tails:
+            outputs.append(tensors[0].new_empty(rows, n, *tail))
         how = kernel.TERMS, kernel.isa, torch.get_num_threads()
         done = self.native.forward(*how, size, members, rows, tensors, records, inputs, outputs)
         return outputs if done else None
@@ -65,7 +70,7 @@ class NativeProgram:
         needs = tuple(map(_REQUIRES_GRAD, inputs + tensors))
         if True not in needs:
             return self.infer(None, n, rows, inputs, tensors)
-        flow = self.flow(needs, self._every_output)
+        flow = self.flows[needs, self._every_output]
         if flow.has_frozen_start and len(self._tails) > 1:
             return None  # in torch its outputs might have separate graphs, or none
         for k in flow.copied:
@@ -76,12 +81,15 @@ class NativeProgram:
             return None
         return outputs
 
-    def flow(self, needs: tuple[bool, ...], given: tuple[bool, ...]) -> _Flow:
-        """From the sources that need a gradient, and the outputs that have one."""
-        found = self._flows.get((needs, given))
-        if found is None:
-            found = self._flows[needs, given] = _flow(self.program, self.input_count, needs, given)
-        return found
+
+class _Flows(dict[tuple[tuple[bool, ...], tuple[bool, ...]], _Flow]):
+    """By the sources that need a gradient, and the outputs that have one."""
+
+    def __init__(self, program: Program, inputs: int) -> None:
+        self._program, self._inputs = program, inputs
+
+    def __missing__(self, key: Any) -> _Flow:
+        return self.setdefault(key, _flow(self._program, self._inputs, *key))
 
 
 def _flow(program: Program, inputs: int, needs: Sequence[bool], given: Sequence[bool]) -> _Flow:
@@ -110,14 +118,17 @@ def _flow(program: Program, inputs: int, needs: Sequence[bool], given: Sequence[
     is_live = [k in live for k in range(len(needs))]
     is_wanted = [need and alive for need, alive in zip(needs, is_live, strict=True)]
     copied = [k for k in range(inputs) if k not in saved or len(given) > 1]
-    return _Flow(is_live, is_wanted, sorted(read), copied, frozen_start)
+    wanted = [
+        [k for k, x in enumerate(part) if x] for part in (is_wanted[:inputs], is_wanted[inputs:])
+    ]
+    return _Flow(is_live, is_wanted, wanted[0], wanted[1], sorted(read), copied, frozen_start)
 
 
 class _Program(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: NativeProgram, n: int, rows: int, *sources: Tensor) -> Any:
         inputs, tensors = sources[: program.input_count], sources[program.input_count :]
-        records = buffers.take(program.native.record_floats(n, rows))
+        records = buffers.take(program.native.record_floats(n, rows), tensors[0])
         outputs = program.infer(None, n, rows, inputs, tensors, records)
         if outputs is None:
             raise _Unsuitable
@@ -130,23 +141,20 @@ class _Program(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         program, n, rows, tensors, versions = ctx.call
         records, *inputs = ctx.saved_tensors
-        given, count = tuple([grad is not None for grad in grads]), len(inputs)
-        flow = program.flow(ctx.needs_input_grad[3:], given)
-        present = grads if all(given) else [grad for grad in grads if grad is not None]
-        if not custom_backward.needs_twin(*present):
-            _require_unchanged(tensors, versions, flow.read)
-            wanted = flow.is_wanted
-            d_inputs = [
-                x.new_empty(n, rows, x.shape[-1]) if want else None
-                for x, want in zip(inputs, wanted, strict=False)
-            ]
-            d_tensors = [
-                torch.empty_like(tensor) if want else None
-                for tensor, want in zip(tensors, wanted[count:], strict=True)
-            ]
-            how = kernel.TERMS, kernel.isa, torch.get_num_threads(), n, rows
-            if program.native.backward(*how, tensors, records, inputs, grads, d_inputs, d_tensors):
-                return None, None, None, *d_inputs, *d_tensors  # autograd sums a shared input's
+        given, count = tuple(map(operator.is_not, grads, _NONES)), len(inputs)
+        flow = program.flows[ctx.needs_input_grad[3:], given]
+        present = [*itertools.compress(grads, given)]
+        if not torch.is_grad_enabled() and compat.runs_plainly():  # batched gradients do not suit
+            if compat.versions(tensors) != versions:
+                _require_unchanged(tensors, versions, flow.read)
+            found: list[Any] = [None] * len(flow.is_live)
+            for k in flow.wanted_inputs:  # autograd sums a shared one's over the members
+                found[k] = records.new_empty(n, rows, inputs[k].shape[-1])
+            for k in flow.wanted_tensors:
+                found[count + k] = torch.empty_like(tensors[k])
+            how = kernel.TERMS, kernel.isa, torch.get_num_threads(), n, rows, tensors, records
+            if program.native.backward(*how, inputs, grads, found[:count], found[count:]):
+                return None, None, None, *found
         if not present:
             return (None,) * len(ctx.needs_input_grad)
         _require_unchanged(tensors, versions, [k for k, x in enumerate(flow.is_live[count:]) if x])

@@ -9,7 +9,6 @@ mask, and a skipped member is updated with a zero gradient and factors that chan
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -100,7 +99,7 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         parameters = self.param_groups[0]["params"]
-        if set_to_none and not compat.is_optimizer_watched(self):
+        if set_to_none and not compat.is_profiling():
             for parameter in parameters:
                 parameter.grad = None
         else:
@@ -125,15 +124,17 @@ class MemberOptimizer(torch.optim.Optimizer):
     def _step_natively(self, parameters: list[Any]) -> bool:
         """All that `_step` does, in one call of the kernel. False if that does not take it."""
         first = parameters[0]
-        if torch.compiler.is_compiling() or not (first.is_cpu and first.dtype is torch.float32):
+        if not (first.is_cpu and first.dtype is torch.float32) or compat.is_intercepted():
             return False
-        if not (compat.runs_plainly() and kernel.is_there()):
+        if not kernel.is_there():
             return False
-        held, states = operator.itemgetter("step", *self._moments), self.state
-        rows = [(p, p.grad, has_marks(p), held(states[p] or self._state_of(p))) for p in parameters]
         torch.autograd.graph.increment_version(parameters)
-        how = kernel.TERMS, kernel.isa, torch.get_num_threads()
-        return kernel.step(*how, self._rule, self.param_groups, rows)
+        how = kernel.TERMS, kernel.isa, torch.get_num_threads(), self._rule
+        if kernel.step(*how, self.param_groups, parameters, self.state):
+            return True
+        for parameter in parameters:  # one of them may have had no state yet
+            self._state_of(parameter)
+        return kernel.step(*how, self.param_groups, parameters, self.state)
 
     def _step(self, parameters: list[Any]) -> None:
         grads, finite = self._clip([p.grad for p in parameters])

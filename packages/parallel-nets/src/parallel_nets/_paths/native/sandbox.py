@@ -176,7 +176,9 @@ class Sandbox:
         scope = _Globals(__builtins__={})
         scope.look_up = lambda name: self._entry(name, function.__globals__, vars(builtins))
         cells = [types.CellType(wrap(read(x, "cell_contents"))) for x in function.__closure__ or ()]
-        defaults, named = read(function, "__defaults__"), read(function, "__kwdefaults__")
+        defaults, named = (
+            getattr(function, x) and read(function, x) for x in ("__defaults__", "__kwdefaults__")
+        )
         remade = types.FunctionType(code, scope, None, wrap(defaults), tuple(cells))
         remade.__kwdefaults__ = {name: self._entry(name, named) for name in named or ()}
         return remade

@@ -67,10 +67,9 @@ class Trace:
         outputs: list[Tensor] = []
         for part in self._parts:
             rows = 1 if part.rows is None else part.rows * batch // self._batch
-            inputs = [
-                given[k] if width is None else _as_rows(given[k], axes, rows, width)
-                for k, axes, width in part.inputs
-            ]
+            inputs = []
+            for k, axes, width in part.inputs:
+                inputs.append(given[k] if width is None else _as_rows(given[k], axes, rows, width))
             tensors = [*map(members.of, part.tensors)] if members.tensors else part.tensors
             if not torch.is_grad_enabled():
                 found = part.program.infer(indices, members.n, rows, inputs, tensors)
