@@ -18,6 +18,7 @@ from parallel_nets._base.arguments import leaves, map_members, map_tensors
 from parallel_nets._paths.batched import distribution_rules, vmap_safe
 from parallel_nets._paths.batched.function_rules import COMPOSITES, RULES
 from parallel_nets._paths.batched.generators import Generators
+from parallel_nets._paths.batched.own_rules import has_own_rule
 from parallel_nets._paths.batched.vmap_safe import DRAWING, TAKING_AXES, TRUSTED, VIEW_OR_COPY
 from parallel_nets._storage.own_memory import STORAGE_READERS
 from spec_core.containers import map_leaves
@@ -172,6 +173,8 @@ class BatchMode(TorchFunctionMode):
         if func in TRUSTED or (func in vmap_safe.WITHOUT_AUTOCAST and not compat.autocasting()):
             return func(*args, **kwargs)
         if func in vmap_safe.WITHOUT_SCALARS and not _has_odd_scalar((*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        if has_own_rule(func, args):
             return func(*args, **kwargs)
         if func in _VIEWS:
             return self._view(func, args, kwargs)
