@@ -23,6 +23,7 @@ from parallel_nets._paths.direct import chain_of
 from parallel_nets._paths.fusing import fuse
 from parallel_nets._paths.layer_rules import USER_RULES
 from parallel_nets._paths.loop import SideEffect, run_loop
+from parallel_nets._paths.loop_choice import LoopChoice
 from parallel_nets._paths.loop_tensors import is_recording
 from parallel_nets._paths.loop_warning import Cause, warn_of_loop
 from parallel_nets._paths.native.programs import Programs
@@ -90,6 +91,7 @@ class Engine:
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[BaseLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
         self.edits.follow(self._layers)
+        self._loop_choice = LoopChoice(self._layers)
         self._programs, self._blocks = Programs(), NativeBlocks(root, self._layers[1:])
         self._unbatchable = compat.why_not_batched()
         self._state = list(attributes.shared_state(self._layers))
@@ -145,11 +147,14 @@ class Engine:
         found = Findings({}, {}) if known is None else known
         cause: Cause | None = None
         while not (self._unbatchable or id(root) in found.looped or static_reason(root)):
+            way = self._loop_choice.way(key, members, args, kwargs)
+            if way.loops:
+                return run_loop(root, members, size, args, kwargs, method=method)
             attempt = Attempt(
                 root, members, size, found.looped, found.opened, self._state, self._blocks
             )
             try:
-                output = attempt.run(args, kwargs, method, first=known is None)
+                output = way.run(attempt.run, args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
                 raise
             except RuleError as error:
@@ -167,7 +172,11 @@ class Engine:
             else:
                 found.notes.update(attempt.notes)
                 self._findings[key] = found
-                return output
+                way.loops &= not attempt.has_stored  # which cannot be undone
+                if not way.loops:
+                    return output
+                del output
+                attempt.roll_back()
             finally:
                 attempt.release()
         exact = found.looped.get(id(root), "").endswith(READS_LAYOUT)
@@ -200,6 +209,7 @@ class Engine:
         looped, notes = ({}, {}) if found is None else (found.looped, found.notes)
         direct = self._chain is not None and not any(self._hooks) and name == "forward"
         forced_loop = forced_loop or (None if direct else self._unbatchable)
+        forced_loop = forced_loop or self._loop_choice.reason((root.training, name))
         where = "" if name == "forward" else f"in {name}(), "
         rows: list[LayerPlan] = []
         for path, layer in walk(root):

@@ -73,6 +73,7 @@ class Attempt:
         self._real: RealModules | None = None
         self._blamed: BaseLayer | None = None
         self._has_tags = False
+        self.has_stored = False  # anything in ignored attributes
         self.notes: dict[int, str] = {}  # by layer id: what was called once for each member
 
     def run(self, args: Any, kwargs: dict[str, Any], method: str, *, first: bool) -> Any:
@@ -114,6 +115,7 @@ class Attempt:
             output = map_outputs(self._result, output)
             for write in writes:
                 write()
+            self.has_stored = bool(writes)
             return output
         finally:
             compat.leave_vmap()

@@ -1,0 +1,94 @@
+"""A model whose layers are large runs member by member, without a warning."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import zoo
+from oracle import assert_matches, randn, unbatched
+from parallel_nets import Ensemble, register_rule
+from parallel_nets._paths.loop_choice import REASON
+from test_zoo import build
+
+pytestmark = pytest.mark.filterwarnings("error")
+SMALL, LARGE = (2, 3, 4, 4), (4, 3, 48, 48)
+
+
+def convnet(*more):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), *more, nn.AdaptiveAvgPool2d(1))
+
+
+def test_each_size_of_input_takes_its_own_way():
+    ensemble, models = build(convnet, 2)
+    for shape in (LARGE, SMALL, LARGE, SMALL):
+        assert_matches(ensemble, models, randn(*shape))  # the undone call updates no statistics
+        assert unbatched(ensemble).get("") == (REASON if shape is LARGE else None)
+
+
+@pytest.mark.parametrize(("n", "loops"), [(2, True), (16, False)])
+def test_more_members_repay_larger_layers(n, loops):
+    def factory():
+        return nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+
+    ensemble, models = build(factory, n)
+    assert_matches(ensemble, models, randn(16, 16, 32))
+    assert (unbatched(ensemble).get("") == REASON) == loops
+
+
+@pytest.mark.parametrize(("n", "loops"), [(2, True), (4, False)])
+def test_a_pair_with_many_weights_loops_even_on_a_small_input(n, loops):
+    ensemble, models = build(lambda: convnet(nn.Conv2d(8, 2**12, 3, padding=1)), n)
+    assert_matches(ensemble, models, randn(2, 3, 3, 3))
+    assert (unbatched(ensemble).get("") == REASON) == loops
+
+
+def test_linear_layers_stay_batched_at_any_size():
+    ensemble, models = build(zoo.around(lambda m, x: m.b(m.a(x).cos())), 2)
+    assert_matches(ensemble, models, randn(2**15, 5))
+    assert not unbatched(ensemble)
+
+
+def test_a_registered_rule_is_still_used():
+    class Marked(nn.Identity):
+        pass
+
+    register_rule(Marked)(lambda layer, x: x)
+    ensemble, models = build(lambda: convnet(Marked()), 2)
+    assert_matches(ensemble, models, randn(*LARGE))
+    assert unbatched(ensemble) == {"2": "a registered rule"}
+
+
+def test_the_first_call_draws_what_later_ones_do():
+    (ensemble, _), x, results = build(lambda: convnet(nn.Dropout()), 2), randn(*LARGE), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(ensemble(x))
+    assert unbatched(ensemble)[""] == REASON
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_first_call(reentrant):
+    (ensemble, _), x, grads = build(lambda: convnet(nn.Dropout()), 2), randn(*LARGE), []
+    for forward in (lambda x: checkpoint(ensemble, x, use_reentrant=reentrant), ensemble):
+        torch.manual_seed(1)
+        forward(x).square().sum().backward()
+        grads.append(x.grad)
+        x.grad = None
+    torch.testing.assert_close(*grads)
+
+
+class Counting(nn.Conv2d):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return super().forward(x)
+
+
+def test_a_call_that_has_stored_an_ignored_attribute_is_not_repeated():
+    models = [Counting(3, 8, 3) for _ in range(2)]
+    for k, model in enumerate(models):
+        model.calls = torch.tensor(k)
+    ensemble = Ensemble(models, ignore=("calls",))
+    ensemble(torch.randn(LARGE))
+    assert [ensemble.member(k).calls for k in range(2)] == [1, 2]
