@@ -196,6 +196,12 @@ def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if keep is None else keep(tensor)
 
 
+def run_when_ready(node: Any) -> None:
+    """Makes an autograd node run as soon as it has its gradients, where the oldest go last."""
+    if hasattr(node, "_set_sequence_nr"):
+        node._set_sequence_nr(2**62)
+
+
 def without_tracers() -> contextlib.AbstractContextManager[Any]:
     """A block in which operations on real tensors run, and are not recorded."""
     disable = _find("utils._python_dispatch._disable_current_modes", None)

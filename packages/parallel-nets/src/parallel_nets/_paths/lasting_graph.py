@@ -38,6 +38,7 @@ class Cut:
 
     def _with_own_node(self, piece: Tensor, index: int) -> Tensor:
         alias: Tensor = _IntoRow.apply(piece, self, index)
+        compat.run_when_ready(alias.grad_fn)
         return alias
 
     def take_row(self, index: int) -> Tensor:
