@@ -13,8 +13,9 @@ from parallel_nets._base.arguments import as_method, marked
 from parallel_nets._base.compare import as_ignored
 from parallel_nets._base.member_axis import batch_first
 from parallel_nets._paths.compiled import compiled_call, enrol, original
-from parallel_nets._paths.engine import Engine, Plan, Root
+from parallel_nets._paths.engine import Engine, Root
 from parallel_nets._paths.loop import run_loop
+from parallel_nets._paths.plan import Plan
 from parallel_nets._paths.routing import route_rows
 from parallel_nets._storage import editing
 from parallel_nets._storage.blueprint import stacked_tensors

@@ -1,1 +1,1 @@
-"""Runs a call: as a chain, as one batched `forward`, or in a loop."""
+"""Runs a call: as a native program, as a chain, as one batched `forward`, or in a loop."""

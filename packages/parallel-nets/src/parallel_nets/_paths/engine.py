@@ -1,4 +1,4 @@
-"""Chooses how a call is run: as a direct chain, batched under the function mode, or in a loop.
+"""Chooses how a call is run: as a native program, a chain, one batched `forward`, or in a loop.
 
 A batched attempt that fails is undone, the innermost layer on its traceback is set to loop, and the
 call starts again, until at worst the whole model loops. That is remembered only once the call has
@@ -8,7 +8,7 @@ succeeded, so a bad input, which fails in the loop too, leaves no mark.
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from parallel_nets._base.arguments import Stack
 from parallel_nets._paths.batched.attempt import Attempt, RuleError, static_reason
 from parallel_nets._paths.batched.function_mode import READS_LAYOUT, Unbatchable
 from parallel_nets._paths.batched.native_blocks import NativeBlocks
-from parallel_nets._paths.batched.own_values import Path
 from parallel_nets._paths.direct import chain_of
 from parallel_nets._paths.fusing import fuse
 from parallel_nets._paths.layer_rules import USER_RULES
@@ -27,14 +26,14 @@ from parallel_nets._paths.loop_choice import LoopChoice
 from parallel_nets._paths.loop_tensors import is_recording
 from parallel_nets._paths.loop_warning import Cause, warn_of_loop
 from parallel_nets._paths.native.programs import Programs
+from parallel_nets._paths.plan import Findings, Plan, native_plan, plan_of, slowest
+from parallel_nets._paths.plan import LayerPlan as LayerPlan  # pickles look for it here
 from parallel_nets._storage import attributes
 from parallel_nets._storage.blueprint import BaseLayer, Edits, walk
 from parallel_nets._storage.selection import Members
 from parallel_nets._storage.stacked import StackedLayer
 
 _CHAIN_LAYOUTS = (torch.strided, torch.sparse_coo)
-_WAYS = ("batched", "rule", "partly looped", "loop")  # from the best to the worst
-_NATIVE = "part of a native program"
 _HOOK_ADDED = (
     "forward leaves a new hook on one of its layers. Hooks are stored once, so each member's will "
     "run for all of them; register it in __init__, or remove it before forward returns"
@@ -43,33 +42,6 @@ _HOOK_REMOVED = (
     "forward removes a hook from one of its layers. Hooks are stored once, so it was gone for all "
     "members as soon as one removed it; call each member once before making the ensemble"
 )
-
-
-class LayerPlan(NamedTuple):
-    name: str
-    layer: str
-    method: str
-    reason: str
-
-
-class Plan(tuple[LayerPlan, ...]):
-    """How each layer is run. It prints as a table."""
-
-    def __repr__(self) -> str:
-        rows = [LayerPlan._fields, *((row.name or "(model)", *row[1:]) for row in self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-class Findings(NamedTuple):
-    """What the calls of one method in one mode have shown. The dicts hold reasons by layer id."""
-
-    looped: dict[int, str]
-    notes: dict[int, str]
-    opened: frozenset[Path] = frozenset()  # the members' own objects that the code uses
-
-    def with_loop(self, layer: BaseLayer, reason: str) -> "Findings":
-        return self._replace(looped=self.looped | {id(layer): reason})
 
 
 class Engine:
@@ -198,46 +170,23 @@ class Engine:
         plain = "forward" in others or self._chain is not None or not others
         plans = [self._plan_of(root, forced_loop, "forward")] if plain else []
         plans += [self._plan_of(root, forced_loop, name) for name in others if name != "forward"]
-        columns = zip(*plans, strict=True)
-        return Plan(max(rows, key=lambda row: _WAYS.index(row.method)) for rows in columns)
+        return slowest(plans)
 
     def _plan_of(self, root: BaseLayer, forced_loop: str | None, name: str) -> Plan:
-        if (root.training, name) in self._programs.natives:
-            kinds = ((path, layer._blueprint.kind.__name__) for path, layer in walk(root))
-            return Plan(LayerPlan(*kind, "batched", _NATIVE) for kind in kinds)
-        found = self._findings.get((root.training, name))
-        looped, notes = ({}, {}) if found is None else (found.looped, found.notes)
-        direct = self._chain is not None and not any(self._hooks) and name == "forward"
-        forced_loop = forced_loop or (None if direct else self._unbatchable)
-        forced_loop = forced_loop or self._loop_choice.reason((root.training, name))
-        where = "" if name == "forward" else f"in {name}(), "
-        rows: list[LayerPlan] = []
-        for path, layer in walk(root):
-            kind = layer._blueprint.kind
-            outer = next((row for row in rows if _decides_for(row, path)), None)
-            cause = (not path and forced_loop) or static_reason(layer) or looped.get(id(layer))
-            if outer is not None:
-                method, reason = outer.method, f"{where}it is inside {outer.name or 'the model'}"
-            elif cause:
-                method, reason = "loop", where + cause
-            elif kind in USER_RULES:
-                method, reason = "rule", "a registered rule"
-            elif id(layer) in notes:
-                method, reason = "partly looped", where + notes[id(layer)]
-            elif found is not None and (
-                self._blocks.has_taken(layer) or _is_inside_native(rows, path)
-            ):
-                method, reason = "batched", _NATIVE
-            elif direct:
-                method, reason = "batched", "part of a chain of known layers"
-            elif found is not None:
-                method, reason = "batched", "its forward runs once for all members"
-                if obstacle := not path and self._programs.obstacles.get((root.training, name)):
-                    reason += f"; it is not one program, since {obstacle}"
-            else:
-                method, reason = "batched", "expected; the first call will tell"
-            rows.append(LayerPlan(path, kind.__name__, method, reason))
-        return Plan(rows)
+        key = root.training, name
+        if key in self._programs.natives:
+            return native_plan(root)
+        is_chain = self._chain is not None and not any(self._hooks) and name == "forward"
+        unbatchable = None if is_chain else self._unbatchable
+        return plan_of(
+            root,
+            name,
+            self._findings.get(key),
+            why_all_loop=forced_loop or unbatchable or self._loop_choice.reason(key),
+            why_no_program=self._programs.obstacles.get(key),
+            is_chain=is_chain,
+            is_native=self._blocks.has_taken,
+        )
 
 
 class Root(StackedLayer):
@@ -249,18 +198,6 @@ class Root(StackedLayer):
     _mark_rows: Callable[..., Any]
     _compute: Callable[..., Any]
     _run: Callable[..., Any]
-
-
-def _is_inside_native(rows: list[LayerPlan], path: str) -> bool:
-    return any(row.reason == _NATIVE and _holds(row, path) for row in rows)
-
-
-def _holds(outer: LayerPlan, path: str) -> bool:
-    return not outer.name or path.startswith(outer.name + ".")
-
-
-def _decides_for(outer: LayerPlan, path: str) -> bool:
-    return outer.method in ("loop", "rule") and _holds(outer, path)
 
 
 def _reason(error: Exception) -> str:

@@ -241,8 +241,8 @@ def _join(*results: Any) -> Any:
         return first
     kinds = sorted({type(result).__name__ for result in results})
     raise TypeError(
-        "members must return tensors, or constants on which they agree, in tuples, lists, dicts "
-        f"or dataclasses; got {' and '.join(kinds)}"
+        "members must return tensors, distributions, or constants on which they agree, in tuples, "
+        f"lists, dicts or dataclasses; got {' and '.join(kinds)}"
     )
 
 
