@@ -112,6 +112,16 @@ def ecosystem(session: nox.Session) -> None:
 
 
 @nox.session
+def trainers(session: nox.Session) -> None:
+    """param-store and fastloader under Lightning, Accelerate and transformers' Trainer."""
+    members = ["packages/spec-core", "packages/param-store", "packages/fastloader"]
+    libraries = ["lightning", "accelerate", "transformers", "datasets", "pandas"]
+    tools = ["onnx", "onnxscript", "onnxruntime", "pytest", "pytest-timeout"]
+    install(session, members, [], *libraries, *tools)
+    pytest(session, "integration/trainers/tests", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+
+
+@nox.session
 def triton(session: nox.Session) -> None:
     """lstm-ops' GPU kernels without a GPU: run by Triton's interpreter, then compiled."""
     member = "packages/lstm-ops"

@@ -25,6 +25,7 @@ jobs:
           - lowest
           - wheels
           - ecosystem
+          - trainers
           - triton
           - ray
     steps:

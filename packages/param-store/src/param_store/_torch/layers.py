@@ -7,7 +7,7 @@ and only their summed gradients come back: the lookup and its backward run on th
 
 import weakref
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,13 +16,15 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from param_store._base.arrays import Array, widen
+from param_store._base.optimizers import RowOptimizer
 from param_store._connection.client import TablePull
 from param_store._connection.transport import LocalTransport
 from param_store._kernels import choice as kernels
-from param_store._torch import devices, tensors
-from param_store._torch.graphs import outside_graphs
+from param_store._torch import conversion, devices, tensors
+from param_store._torch.graphs import export_refusal, outside_graphs, refuse_symbolic
 from param_store._torch.handles import Table
 from param_store._torch.step_watch import StepWatch
+from param_store._torch.table_module import TableModule
 from spec_core.checks import integer
 
 
@@ -93,14 +95,11 @@ class _Summed(torch.autograd.Function):
         return None, None, None, None, None
 
 
-class StoreLayer(nn.Module):
+class StoreLayer(TableModule):
     _like: Tensor
 
-    def __init__(self, table: Table, padding_idx: int | None) -> None:
-        super().__init__()
-        if not isinstance(table, Table):
-            raise TypeError(f"table must come from store.table(...), got {table!r}")
-        self.table = table
+    def __init__(self, table: Table, padding_idx: int | None, persistent: bool = False) -> None:
+        super().__init__(table, persistent)
         if padding_idx is not None:
             padding_idx = integer(padding_idx, "padding_idx", -(2**63), 2**64 - 1)
             padding_idx = tensors.id_array(padding_idx).item()
@@ -133,6 +132,7 @@ class StoreLayer(nn.Module):
 
     def _lookup(self, ids: Tensor) -> Lookup:
         if not isinstance(ids, Tensor):
+            refuse_symbolic(self, ids)
             raise TypeError(f"input must be a tensor of ids, got {type(ids).__name__}")
         array = tensors.id_array(ids, "input")
         distinct, places = kernels.unique(array.reshape(-1))
@@ -174,8 +174,11 @@ class StoreLayer(nn.Module):
             return self._output(ready.lookup, ready.rows, *args)
         return self._output(self._lookup(ids), None, *args)
 
+    def __prepare_scriptable__(self) -> None:
+        raise export_refusal(self)
+
     def extra_repr(self) -> str:
-        return f"{self.table.name!r}, dim={self.table.dim}"
+        return f"{self.table.name!r}, dim={self.table.dim}" + ", persistent=True" * self.persistent
 
 
 class _ZeroGrad:
@@ -206,18 +209,42 @@ def extend_zero_grad(model: nn.Module) -> None:
 class Embedding(StoreLayer):
     """`nn.Embedding` over every int64. `padding_idx` is an id that gives zeros and has no row."""
 
-    def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
-        super().__init__(table, padding_idx)
+    def __init__(
+        self, table: Table, *, padding_idx: int | None = None, persistent: bool = False
+    ) -> None:
+        super().__init__(table, padding_idx, persistent)
+
+    @classmethod
+    def from_torch(
+        cls,
+        layer: nn.Embedding,
+        store: conversion.HasClient,
+        name: str,
+        *,
+        optimizer: RowOptimizer | None = None,
+        persistent: bool = True,
+    ) -> Self:
+        """`layer` on the table `name`, with row i as id i. A table that exists keeps its rows."""
+        return conversion.from_torch(cls, nn.Embedding, layer, store, name, optimizer, persistent)
+
+    def to_torch(self, ids: Any) -> nn.Embedding:
+        """torch's layer with these settings, whose row i is a copy of that of `ids[i]`."""
+        return conversion.to_torch(self, nn.Embedding, ids)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._call(input)
 
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
         places = lookup.places
-        if not devices.is_host(places.device):
-            return functional.embedding(places, self._rows(lookup, pulled)).to(self._like.dtype)
-        output = self._sums(lookup, pulled, 1).to(self._like.dtype)
-        return output if places.ndim == 1 else output.view(*places.shape, output.shape[1])
+        if devices.is_host(places.device):
+            output = self._sums(lookup, pulled, 1).to(self._like.dtype)
+            output = output if places.ndim == 1 else output.view(*places.shape, output.shape[1])
+        else:
+            output = functional.embedding(places, self._rows(lookup, pulled)).to(self._like.dtype)
+        if lookup.padded and self.padding_row is not None:
+            is_padding = (places == len(lookup.pull.ids)).unsqueeze(-1)
+            return torch.where(is_padding, self.padding_row.to(output), output)
+        return output
 
 
 class EmbeddingBag(StoreLayer):
@@ -230,11 +257,31 @@ class EmbeddingBag(StoreLayer):
         *,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
+        persistent: bool = False,
     ) -> None:
-        super().__init__(table, padding_idx)
+        super().__init__(table, padding_idx, persistent)
         if mode not in ("sum", "mean", "max"):
             raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
         self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_torch(
+        cls,
+        layer: nn.EmbeddingBag,
+        store: conversion.HasClient,
+        name: str,
+        *,
+        optimizer: RowOptimizer | None = None,
+        persistent: bool = True,
+    ) -> Self:
+        """`layer` on the table `name`, with row i as id i. A table that exists keeps its rows."""
+        return conversion.from_torch(
+            cls, nn.EmbeddingBag, layer, store, name, optimizer, persistent
+        )
+
+    def to_torch(self, ids: Any) -> nn.EmbeddingBag:
+        """torch's layer with these settings, whose row i is a copy of that of `ids[i]`."""
+        return conversion.to_torch(self, nn.EmbeddingBag, ids)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
