@@ -88,6 +88,11 @@ void bind_rows(nb::module_& module) {
         require(absent.size() == ids.size());
         self.read(ids.data(), ids.size(), bytes_of(out), absent.data(), threads);
       });
+  def(rows, "contains", [](Rows& self, const Ids& ids, const Array<bool>& found) {
+    require(found.size() == ids.size());
+    self.records.for_each(ids.data(), ids.size(), sizeof(Record),
+                          [&](size_t i, Record* record) { found.data()[i] = record != nullptr; });
+  });
   def(rows, "create", [](Rows& self, const Ids& ids, int64_t step) {
     self.write(ids.data(), ids.size(), nullptr, step);
   });

@@ -2,16 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
-from param_store._base.errors import DataLossError, warn
+from param_store._base.errors import warn
 from param_store._base.optimizers import RowOptimizer, optimizer_from_json, real
 from param_store._base.settings import DISTRIBUTIONS, Settings, check_name, dense_dim
-from param_store._connection import grpc_transport, save_load
+from param_store._connection import descriptions, grpc_transport, housekeeping, save_load, snapshots
 from param_store._connection.client import Client
 from param_store._connection.grpc_transport import GrpcTransport, PathLike
 from param_store._connection.transport import LocalTransport, Transport
@@ -55,6 +57,7 @@ def open_store(transport: Transport, read_only: bool) -> "Store":
     client = Client(transport, read_only=read_only)
     try:
         client.refresh()
+        client.connected_at = client.seen()
         if losses := client.losses():
             warn(
                 f"{'; '.join(losses)}. Roll back with store.load() or store.restore(), or go on "
@@ -110,22 +113,25 @@ class Store:
         with self._client.changing:
             known = self._find(name, dense=False, required=dim is None)
             settings = Settings(name, **given) if known is None else _agreed(known, given)
-            if known is None or self._is_half_made(name):
+            shards = self._client.describe(name)
+            if known is None and descriptions.is_unfinished(shards, name):
+                # As an import of no rows, which waits for a live import and replaces a dead one.
+                rows = np.empty((0, settings.dim), settings.storage)
+                snapshots.create(self._client, settings, np.empty(0, np.int64), rows)
+                settings = _agreed(self._find(name, dense=False, required=True) or settings, given)
+            elif known is None or self._is_half_made(shards, name):
                 self._client.define(settings)
+            elif not self._client.read_only:
+                housekeeping.complete_configure(self._client, name, shards)
             self._client.settings[name] = settings
         return Table(self._client, name)
 
-    def _is_half_made(self, name: str) -> bool:
+    def _is_half_made(self, shards: list[descriptions.Description], name: str) -> bool:
         """Whether the table's maker has reached only some shards. A used one reached them all."""
-        found = [shard["tables"].get(name) for shard in self._client.describe(name)]
+        found = [shard["tables"].get(name) for shard in shards]
         used = any(table and (table["step"] or table["rows"]) for table in found)
         if used and None in found:  # unless another client made and used it during that call
-            for shard in self._client.describe(name):
-                if name not in shard["tables"]:
-                    raise DataLossError(
-                        f"shard {shard['shard']} has lost all its rows of table {name!r}; "
-                        "roll back with store.load() or store.restore()"
-                    )
+            descriptions.require_everywhere(self._client.describe(name), name)
         return None in found
 
     def dense(self, name: str, value: Any = None, optimizer: RowOptimizer | None = None) -> Dense:
@@ -139,6 +145,8 @@ class Store:
                 given |= {"shape": shape, "dim": dense_dim(shape)}
                 given["dtype"] = dtype_info(tensor.dtype).name
                 if known is None:
+                    if descriptions.is_unfinished(self._client.describe(name), name):
+                        raise ValueError(f"table {name!r} is partly there; drop it first")
                     settings = Settings(name, initializer="zeros", sharding="name", **given)
                     rows = tensors.to_array(tensor).reshape(-1, settings.dim)
                     self._client.define_dense(settings, rows)
@@ -160,6 +168,10 @@ class Store:
             raise ValueError(f"{known.label} already exists, so it cannot be a {kind}")
         return known
 
+    def drop(self, name: str) -> None:
+        """Removes a table or a dense parameter, and frees its memory."""
+        housekeeping.drop(self._client, check_name(name))
+
     def stats(self) -> dict[str, dict[str, int]]:
         """For each name: `rows`, `step`, `waiting`, `evicted_idle` and `evicted_full`."""
         return {
@@ -172,10 +184,15 @@ class Store:
         save_load.save(self._client, Path(path))
 
     def load(
-        self, path: PathLike | Sequence[PathLike], *, optimizer: RowOptimizer | None = None
+        self,
+        path: PathLike | Sequence[PathLike],
+        *,
+        optimizer: RowOptimizer | None = None,
+        tables: Iterable[str] | None = None,
     ) -> None:
         """Replaces everything with a checkpoint, ours or ElasticDL's, from any shard count.
 
+        With `tables`, only those names are loaded, and the rest of the store stays as it is.
         A checkpoint in the shards' own directories is given as a list of those. `optimizer` is
         for ElasticDL's checkpoints, which record none. A `RuntimeWarning` names the tables that
         are dropped or redefined, and a shard's log that is left out.
@@ -183,16 +200,20 @@ class Store:
         paths = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(p) for p in path]
         if not paths:
             raise ValueError("path must name a checkpoint, got an empty list")
+        names = None if tables is None else _names(tables)
         if len(paths) == 1 and (folder := elasticdl_checkpoint.find(paths[0])):
             if optimizer is None:
                 shard = self._client.describe(watch=False)[0]
                 optimizer = optimizer_from_json(shard["elasticdl_optimizer"])
-            source = elasticdl_checkpoint.read(folder, optimizer)
+            source = partial(elasticdl_checkpoint.read, folder, optimizer)
         elif optimizer is not None:
             raise ValueError("optimizer is only for ElasticDL's checkpoints; ours hold their own")
         else:
-            source = save_load.open_checkpoint(paths, warn)
-        save_load.load(self._client, *source, warn)
+            source = partial(save_load.open_checkpoint, paths, warn, names)
+        if names is None:
+            save_load.load(self._client, *source(), warn)
+        else:
+            save_load.load_tables(self._client, source, names, warn)
 
     def checkpoint(self, name: str) -> None:
         """Has each shard write a checkpoint in its own directory."""
@@ -211,6 +232,13 @@ class Store:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _names(tables: Any) -> list[str]:
+    names = list(tables) if isinstance(tables, Iterable) and not isinstance(tables, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"tables must be a list of names, got {tables!r:.200}")
+    return names
 
 
 def _agreed(known: Settings, given: dict[str, Any]) -> Settings:

@@ -20,6 +20,7 @@ MAX_DIM = 2**16
 MAX_DENSE_DIM = 2**28
 MAX_NAME_BYTES = 255
 MAX_CALL_BYTES = 2**34
+CONFIGURABLE = ("optimizer", "admit_after", "max_idle_steps", "max_rows")
 
 # In the order of csrc/rows.h.
 STORAGE = {name: wire.storage(name) for name in ("float32", "float64", "bfloat16")}
@@ -144,6 +145,9 @@ class Settings:
     def dense_ids(self) -> Array:
         """The ids under which a dense parameter keeps its rows."""
         return np.arange(math.prod(self.shape or ()) // self.dim, dtype=np.int64)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Settings":
+        return dataclasses.replace(self, **options)
 
     def counter(self) -> "Settings":
         """The table that counts the pushes of ids that wait for admission."""

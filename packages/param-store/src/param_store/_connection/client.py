@@ -8,6 +8,7 @@ import numpy as np
 
 from param_store._base.arrays import Array
 from param_store._base.settings import Settings
+from param_store._connection import descriptions
 from param_store._connection.prefetch import Prefetch
 from param_store._connection.session import Session
 from param_store._connection.transport import Transport
@@ -30,49 +31,51 @@ class TablePush(NamedTuple):
     distinct: bool = False  # whether the ids are known to be
 
 
-def merge_descriptions(shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One description of a whole store. Counts add up; where steps differ, the highest wins."""
-    tables: dict[str, dict[str, Any]] = {}
-    notes: dict[str, Any] = {}
-    for shard in shards:
-        for name, table in shard["tables"].items():
-            if name not in tables:
-                tables[name] = dict(table)
-                continue
-            merged = tables[name]
-            if merged["settings"] != table["settings"]:
-                raise ValueError(f"the shards hold different definitions of table {name!r}")
-            merged["step"] = max(merged["step"], table["step"])
-            for count in ("rows", "waiting", "evicted_idle", "evicted_full"):
-                merged[count] += table[count]
-        for key, value in shard["notes"].items():
-            notes[key] = max(value, notes.get(key, value))
-    return {"tables": tables, "notes": notes}
-
-
 class Client(Session):
     """A session that knows the tables, and which shard holds each id."""
 
     def __init__(self, transport: Transport, *, read_only: bool = False) -> None:
         super().__init__(transport, read_only=read_only)
         self.settings: dict[str, Settings] = {}
+        self.outdated: set[str] = set()  # names whose settings may have changed on the shards
+        self.drops: dict[str, int] = {}  # how often this client has dropped each name
+        # What tells a rank that loads late from one that rolls back; see `_shard/lineage.py`.
+        self.connected_at = 0
+        self.changed_at: dict[str, int] = {}
+        self.restored: dict[str, tuple[str, int]] = {}  # the last digest, and how often in a row
 
-    def describe(self, only: str | None = None, *, watch: bool = True) -> list[dict[str, Any]]:
+    def _notice_revision(self) -> None:
+        self.outdated.update(self.settings)
+
+    def note_change(self, name: str) -> None:
+        self.changed_at[name] = self.seen()
+
+    def forget(self, name: str) -> None:
+        """Ends this client's handles to a table that it has dropped."""
+        self.drops[name] = self.drops.get(name, 0) + 1
+        self.settings.pop(name, None)
+
+    def describe(
+        self, only: str | None = None, *, watch: bool = True, **options: Any
+    ) -> list[descriptions.Description]:
         """Each shard's description: of all tables, or of at least the one named `only`."""
-        replies = self.call(self.to_all(requests.Describe(only)), watch=watch)
+        replies = self.call(self.to_all(requests.Describe(only)), watch=watch, **options)
         return [replies[shard].header for shard in self.shards]
 
     def refresh(self, only: str | None = None) -> dict[str, Any]:
         """Describes the whole store, or the table named `only`, and learns the settings."""
         with self.changing:
-            whole = merge_descriptions(self.describe(only))
+            whole = descriptions.merge(self.describe(only))
             tables = whole["tables"]
             if only is None:
                 self.settings = {k: Settings.from_json(t["settings"]) for k, t in tables.items()}
-            elif only in tables:
+                self.outdated.clear()
+                return whole
+            if only in tables:
                 self.settings[only] = Settings.from_json(tables[only]["settings"])
             else:
                 self.settings.pop(only, None)
+            self.outdated.discard(only)
             return whole
 
     def losses(self) -> list[str]:
@@ -84,12 +87,15 @@ class Client(Session):
             for shard in shards
             for name, table in shard["tables"].items()
             if table["settings"]["sharding"] == "mix" and (table["step"] or table["rows"])
-        }
+        } - descriptions.remnants(shards)
         if any(used - shard["tables"].keys() for shard in shards):
             for shard in self.describe():  # again, in case they were made during the first call
                 if names := sorted(used - shard["tables"].keys()):
                     found.append(f"shard {shard['shard']} has lost all its rows of {names}")
         return found
+
+    def holders(self, settings: Settings) -> Sequence[int]:
+        return self.shards if settings.shape is None else [settings.home(len(self.shards))]
 
     def route(self, settings: Settings, ids: Array) -> dict[int, Array | slice]:
         """Which of `ids` each shard gets. Every shard of a table is listed, even with none."""
@@ -148,12 +154,15 @@ class Client(Session):
                 push = requests.CheckedPush(given, settings.name, *part)
                 actions.setdefault(shard, []).append(push)
         self.change({shard: requests.Change(own) for shard, own in actions.items()})
+        for table in pushes:
+            self.note_change(table.settings.name)
 
     def assign(self, settings: Settings, ids: Array, rows: Array) -> None:
         check_size(settings, len(ids))
         check_rows(settings, ids, rows, "rows")
         name, parts = settings.name, self.split(settings, ids, rows)
         self.change({s: requests.Change([requests.Assign(name, *part)]) for s, part in parts})
+        self.note_change(name)
 
     def define(self, settings: Settings) -> None:
         operations = self.to_all(requests.Change([requests.Define(settings)]))

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 from param_store._base.arrays import raw_bytes
 from param_store._base.interrupts import ensure
 from param_store._base.settings import Settings, replacements
-from param_store._connection.client import Client, merge_descriptions
+from param_store._connection import descriptions, installing
+from param_store._connection.client import Client
 from param_store._protocol import requests
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Chunk
@@ -21,6 +22,7 @@ from param_store._shard import checkpoint, directory, safetensors
 from spec_core import files
 
 Warn: TypeAlias = Callable[[str], None]
+Source: TypeAlias = tuple[dict[str, Any], Iterator[Chunk]]  # a description, and its rows
 _T = TypeVar("_T")
 
 _MAX_EFFECTS = 20  # named in one warning
@@ -33,16 +35,23 @@ def save(client: Client, path: Path) -> None:
         for dump in dumps:
             dump.close()
 
+    def checked_dumps() -> Iterator[Iterator[Message]]:
+        yield from dumps
+        descriptions.merge(writer.shards)  # a checkpoint that no load would take must replace none
+
     # The client's own changes wait, so that none of them lands between two shards' dumps.
     with client.changing:
         client.settle()
         dumps += map(client.dump, client.shards)
-        write = partial(checkpoint.Writer(path).write, dumps)
+        writer = checkpoint.Writer(path)
+        write = partial(writer.write, checked_dumps())
         client.uninterrupted(partial(ensure, write, close_dumps))
 
 
-def open_checkpoint(paths: Sequence[Path], warn: Warn) -> tuple[dict[str, Any], Iterator[Chunk]]:
-    """The description and chunks of one checkpoint, which may lie in a directory per shard."""
+def open_checkpoint(
+    paths: Sequence[Path], warn: Warn, only: Collection[str] | None = None
+) -> Source:
+    """One checkpoint, which may lie in a directory per shard. `only` limits the chunks."""
     readers = [checkpoint.Reader(path) for path in paths]
     shards = [shard for reader in readers for shard in reader.shards]
     names = ", ".join(str(path / checkpoint.MANIFEST) for path in paths)
@@ -58,7 +67,9 @@ def open_checkpoint(paths: Sequence[Path], warn: Warn) -> tuple[dict[str, Any], 
     for reader in readers:
         for omission in directory.omissions(reader):
             warn(omission)
-    return merge_descriptions(shards), (chunk for reader in readers for chunk in reader.chunks())
+    description = descriptions.merge(shards)
+    names_read = {name for name in description["tables"] if only is None or name in only}
+    return description, (chunk for reader in readers for chunk in reader.chunks(names_read))
 
 
 def _in_phases(client: Client, work: Callable[[str], _T]) -> _T:
@@ -120,6 +131,40 @@ def load(client: Client, description: dict[str, Any], chunks: Iterable[Chunk], w
         warn(f"load evicted rows, since each shard keeps only its share of max_rows: {evicted}")
 
 
+def load_tables(client: Client, source: Callable[[], Source], names: list[str], warn: Warn) -> None:
+    """Replaces or makes these tables, and leaves the rest. A retry opens the `source` again."""
+    client.require_writable()
+    saved, first_chunks = source()
+    if missing := [name for name in names if name not in saved["tables"]]:
+        raise KeyError(f"tables must be among {sorted(saved['tables'])}, got {missing}")
+    tables = {name: saved["tables"][name] for name in names}
+    unread = [first_chunks]
+
+    def chunks() -> Iterator[Chunk]:
+        description, found = (saved, unread.pop()) if unread else source()
+        if description != saved:
+            raise ValueError("the checkpoint was replaced while it was being loaded")
+        return (chunk for chunk in found if chunk.table in tables)
+
+    with client.changing:
+        loaded = {name: Settings.from_json(table["settings"]) for name, table in tables.items()}
+        effects = []
+        for shard in client.describe():
+            own = {k: t for k, t in shard["tables"].items() if k in tables}
+            held = {name: Settings.from_json(table["settings"]) for name, table in own.items()}
+            effects += replacements(held, loaded)
+            for name, settings in held.items():
+                is_other_kind = (settings.shape is None) != (loaded[name].shape is None)
+                if is_other_kind or client.holders(settings) != client.holders(loaded[name]):
+                    raise ValueError(
+                        f"the store's {settings.label} is of another kind than the checkpoint's; "
+                        "drop it first"
+                    )
+        if effects:
+            warn(f"load {', and '.join(list(dict.fromkeys(effects))[:_MAX_EFFECTS])}")
+        installing.install(client, tables, chunks, installing.Load())
+
+
 def _stage(
     client: Client,
     name: str,
@@ -133,9 +178,7 @@ def _stage(
         for key, table in description["tables"].items():
             dense = settings[key].shape is not None
             if not dense or settings[key].home(len(client.shards)) == shard:
-                # The totals of evictions go to one shard, so that they still add up.
-                totals = {} if dense or shard == 0 else {"evicted_idle": 0, "evicted_full": 0}
-                own[key] = table | totals
+                own[key] = installing.share(table, is_first=dense or shard == 0)
         stages[shard] = requests.Stage(name, {"tables": own, "notes": description["notes"]})
     client.call(stages, watch=False)
     for chunk in chunks:
@@ -150,6 +193,7 @@ def _stage(
 
 def save_named(client: Client, name: str) -> None:
     def work(save_id: str) -> None:
+        descriptions.require_agreement(client.describe())
         client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
         client.deliver(client.to_all(requests.Publish(save_id)), slow=True)
 

@@ -17,6 +17,8 @@ from param_store._protocol import requests
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Operation, Request, Stamp
 
+TOO_OLD = "a shard runs a release that is too old for this request; upgrade it"
+
 _T = TypeVar("_T")
 # The operations, their stamp, whether to watch for loss, and the transport's options.
 _Call: TypeAlias = tuple[Mapping[int, Operation], Stamp | None, bool, dict[str, Any]]
@@ -28,8 +30,9 @@ class Session:
     def __init__(self, transport: Transport, *, read_only: bool = False) -> None:
         self.transport, self.read_only = transport, read_only
         self.shards = range(transport.num_shards)
-        self.loads = 0  # how often this client has replaced the state
-        self._name, self._sequence = secrets.token_hex(8), 0
+        self.loads = 0  # how often this client has replaced or removed rows, which voids prefetches
+        self.name, self._sequence = secrets.token_hex(8), 0
+        self._revisions = [0] * len(self.shards)
         self._marks: dict[int, list[Any]] = {}
         self._interrupted: _Call | None = None  # a change that some shards may still lack
         self._closed = False
@@ -89,8 +92,12 @@ class Session:
         answers = self.uninterrupted(partial(self.transport.call, sent, **options))
         for shard, reply in sorted(answers.items()):
             if isinstance(reply, Exception):
-                errors.append(reply)
+                is_unknown = isinstance(reply, ValueError) and "op must be one of" in str(reply)
+                errors.append(ValueError(f"{TOO_OLD} (shard {shard})") if is_unknown else reply)
                 continue
+            if (revision := reply.header.pop("revision", 0)) != self._revisions[shard]:
+                self._notice_revision()
+                self._revisions[shard] = revision
             replies[shard], mark = reply, reply.header.pop("mark")
             with self._marks_lock:
                 rolled_back = isinstance(operations[shard], requests.Commit)
@@ -100,19 +107,31 @@ class Session:
             errors[0].add_note(f"Shards {list(replies)} did apply their part of this change.")
         return replies, errors
 
+    def _notice_revision(self) -> None:
+        """Called when some client has redefined or dropped a table."""
+
     def deliver(
         self,
         operations: Mapping[int, Operation],
         stamp: Stamp | None = None,
         *,
         watch: bool = True,
+        last: int | None = None,
         **options: Any,
     ) -> None:
-        """Sends what is safe to repeat, and sees that an interrupt leaves no shard without it."""
+        """Sends what is safe to repeat, and sees that an interrupt leaves no shard without it.
+
+        The shard `last` gets its part only once the others have taken theirs.
+        """
         self.settle()
         call = operations, stamp, watch, options
         try:
-            errors = self._exchange(call)[1]
+            if last is not None and last in operations and len(operations) > 1:
+                others = {shard: op for shard, op in operations.items() if shard != last}
+                errors = self._exchange((others, *call[1:]))[1]
+                errors = errors or self._exchange(({last: operations[last]}, *call[1:]))[1]
+            else:
+                errors = self._exchange(call)[1]
         except BaseException as error:
             if isinstance(self.transport, LocalTransport):  # whose one shard is whole anyway
                 raise
@@ -168,13 +187,21 @@ class Session:
         """Sends operations that each shard applies once, however often they are repeated."""
         self.require_writable()
         with self.changing:
-            # A prefetch never sees a later change, so that training with it is repeatable.
-            self._prefetcher.wait()
+            self.settle_prefetches()
             self._sequence += 1
-            self.deliver(operations, Stamp(self._name, self._sequence), **options)
+            self.deliver(operations, Stamp(self.name, self._sequence), **options)
 
-    def dump(self, shard: int) -> Generator[Message, None, None]:
-        return self.transport.dump(shard, self._request(shard, requests.Dump(), None, watch=True))
+    def settle_prefetches(self) -> None:
+        """A prefetch never sees a later change, so that training with it is repeatable."""
+        self._prefetcher.wait()
+
+    def seen(self) -> int:
+        """The number of the first shard's latest change that this client knows of."""
+        return int(self._marks[0][1]) if 0 in self._marks else 0
+
+    def dump(self, shard: int, only: str | None = None) -> Generator[Message, None, None]:
+        request = self._request(shard, requests.Dump(only), None, watch=True)
+        return self.transport.dump(shard, request)
 
     def close(self) -> None:
         self._try_to_settle()

@@ -14,7 +14,7 @@ from param_store._elasticdl import messages, rules
 from param_store._elasticdl.rules import INITIALIZED, VERSION
 from param_store._protocol.requests import Chunk
 from param_store._shard.checkpoint import MANIFEST
-from param_store._shard.table import CHUNK_BYTES, ShardTable
+from param_store._shard.table import ShardTable, chunk_rows, fresh_slots
 
 _FILE = re.compile(r"variables-\d+-of-(\d+)\.ckpt")
 
@@ -79,10 +79,9 @@ def _read_file(
 
 
 def _chunks(settings: Settings, ids: Array, rows: Array) -> Iterator[Chunk]:
-    size = max(1, CHUNK_BYTES // settings.record.itemsize)
+    size = chunk_rows(settings)
     for start in range(0, len(ids), size):
         part = ids[start : start + size]
-        slots = np.zeros((len(part), *settings.record["slots"].shape), settings.real)
-        slots[:, : settings.dim] = settings.optimizer._first_slot
+        slots = fresh_slots(settings, len(part))
         values = rows[start : start + size].astype(settings.storage)
         yield Chunk(settings.name, False, part, np.zeros_like(part), values, slots)

@@ -50,6 +50,9 @@ class PlainRows:
         out[~absent] = self._records["rows"][places[~absent]]
         out[absent] = self._initial_values(ids[absent])
 
+    def contains(self, ids: Array, found: Array) -> None:
+        found[:] = self._find(ids) >= 0
+
     def create(self, ids: Array, step: int) -> None:
         """Stores the absent ids."""
         new = np.array(list(dict.fromkeys(ids[self._find(ids) < 0].tolist())), np.int64)

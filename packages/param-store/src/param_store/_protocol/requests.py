@@ -127,12 +127,8 @@ class Operation(Part):
     """What one call does. An `id` names a load or a checkpoint across its phases."""
 
 
-class Dump(Operation):
-    """Has a method of its own, and so no "op"."""
-
-
-class Describe(Operation, op="describe"):
-    only: str | None = None  # the one table that is wanted; release 0.1 describes all anyway
+class _Overview(Operation):
+    only: str | None = None  # the one table that is wanted; release 0.1 gives all anyway
 
     def write(self, arrays: list[Array]) -> Header:
         return self._start | ({} if self.only is None else {"only": self.only})
@@ -140,6 +136,14 @@ class Describe(Operation, op="describe"):
     @classmethod
     def read(cls, header: Header, unread: list[Array]) -> Self:
         return cls(need(header, "only", str) if "only" in header else None)
+
+
+class Dump(_Overview):
+    """Has a method of its own, and so no "op"."""
+
+
+class Describe(_Overview, op="describe"):
+    pass
 
 
 class Pull(Operation, op="pull"):

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class Writer:
     def __init__(self, path: Path, save_id: str | None = None) -> None:
         self.path, self.save_id = path, secrets.token_hex(8) if save_id is None else save_id
         self._prefix = f"part-{secrets.token_hex(8)}-"
-        self._shards: list[dict[str, Any]] = []
+        self.shards: list[dict[str, Any]] = []
         self._count = 0
         self._prepared = False
         self._lock = DirectoryLock(path)
@@ -60,11 +60,11 @@ class Writer:
             for piece in body:
                 digest.update(piece)
             parts.append(message.header | {"file": name, "sha256": digest.hexdigest()})
-        self._shards.append(description | extra | {"parts": parts})
+        self.shards.append(description | extra | {"parts": parts})
 
     def prepare(self) -> None:
         """Writes the last bytes, so that `commit` needs no more space."""
-        content = json.loads(json.dumps({"save_id": self.save_id, "shards": self._shards}))
+        content = json.loads(json.dumps({"save_id": self.save_id, "shards": self.shards}))
         manifest = {"format": _FORMAT, "version": VERSION, "sha256": _digest(content)}
         text = json.dumps(manifest | {"content": content}, indent=1)
         files.write_synced(self.path / f"{self._prefix}manifest", text.encode())
@@ -130,8 +130,11 @@ class Reader:
         self.save_id: str = manifest["content"]["save_id"]
         self.shards: list[dict[str, Any]] = manifest["content"]["shards"]
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, tables: Container[str] | None = None) -> Iterator[Chunk]:
+        """Those of all tables, or of these."""
         for part in (part for shard in self.shards for part in shard["parts"]):
+            if tables is not None and part["table"] not in tables:
+                continue
             if not _OWN_FILE.fullmatch(part["file"]):
                 raise ValueError(f"{self.path / MANIFEST} names a foreign file, {part['file']!r}")
             file = self.path / part["file"]

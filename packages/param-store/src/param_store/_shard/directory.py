@@ -2,6 +2,7 @@
 
 DIRECTORY/latest/            the checkpoint that the shard starts from
 DIRECTORY/log                the changes since then, if the shard is durable
+DIRECTORY/incoming/NAME/     the rows of a table that one of those changes swaps in
 DIRECTORY/damaged-log-RUN    a log as it was before a start cut off its damaged part
 DIRECTORY/acknowledged       the number of the last of them
 DIRECTORY/unsaved            exists while changes are in neither `latest` nor the log
@@ -14,6 +15,7 @@ from param_store._shard.log import Scan
 
 LATEST = "latest"
 LOG = "log"
+INCOMING = "incoming"
 DAMAGED_LOG = "damaged-log"
 TALLY = "acknowledged"
 UNSAVED = "unsaved"

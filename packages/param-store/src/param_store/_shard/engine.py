@@ -10,7 +10,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -18,12 +18,15 @@ from typing import TypeVar
 from param_store._base.arrays import Array
 from param_store._base.interrupts import Mutex, Steps
 from param_store._protocol.requests import Action, Change, Create, Request, Stamp, Wanted
-from param_store._shard import checkpoint, recovery, tally
-from param_store._shard.directory import DAMAGED_LOG, LATEST, LOG, STARTED, TALLY, UNSAVED
+from param_store._protocol.table_requests import TableAction
+from param_store._shard import checkpoint, management, recovery, tally
+from param_store._shard.directory import DAMAGED_LOG, INCOMING, LATEST, LOG, STARTED, TALLY, UNSAVED
 from param_store._shard.history import History
+from param_store._shard.incoming import Incoming
 from param_store._shard.lock import locked
 from param_store._shard.log import Log, Scan
 from param_store._shard.state import State
+from param_store._shard.table import ShardTable
 from spec_core import files
 
 _CHECKPOINT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,127}")
@@ -40,7 +43,9 @@ class Engine:
         self.directory: Path | None = None
         self.log: Log | None = None
         self.lost: str | None = None  # what this run started without, until a rollback
+        self.last_save_time: float | None = None  # when `latest` was written, by `time.time()`
         self.lock = Mutex()
+        self._incoming: Incoming | None = None
         self._tally: tally.Tally | None = None
         self._unfinished: Steps | None = None  # the change that is being applied
         self._flagged = False  # whether this run has changes that `unsaved` stands for
@@ -48,6 +53,11 @@ class Engine:
         self._saved_number = self._recovered_number = 0
         self._save_failed = False
         self._resources = contextlib.ExitStack()
+
+    @property
+    def unsaved_changes(self) -> int:
+        """How many changes `latest` lacks. Needs no lock."""
+        return max(0, self.history.number - self._saved_number)
 
     def run(self, work: Callable[[], _T], patience_s: float = -1) -> _T:
         """Calls `work` with the engine to itself. Raises BusyError after `patience_s`."""
@@ -80,14 +90,23 @@ class Engine:
             self.change(actions)
         return results
 
-    def change(self, actions: list[Action], stamp: Stamp | None = None) -> None:
+    def change(
+        self,
+        actions: list[Action],
+        stamp: Stamp | None = None,
+        arrivals: Mapping[str, ShardTable] = {},
+    ) -> None:
+        """`arrivals` has the table for the folder of each `Adopt`."""
         log, number = self.log, self.history.number + 1
         if log is not None and log.failure is not None and not self._save_failed:
             self.save()
-        steps = self._plan(actions, number, self._run, stamp)
+        steps = self._plan(actions, number, self._run, stamp, arrivals.get)
         size = 0 if log is None else log.size
         try:
             if log is not None:
+                if arrivals and self._incoming is not None:
+                    for folder, table in arrivals.items():
+                        self._incoming.write(folder, table)
                 record = Request(Change(actions), stamp).to_message()
                 del record.header["op"]
                 record.header |= {"run": self._run, "number": number}
@@ -109,8 +128,18 @@ class Engine:
                 raise
         self._unfinished = None
 
-    def _plan(self, actions: list[Action], number: int, run: str, stamp: Stamp | None) -> Steps:
-        steps = self.state.plan(actions)
+    def _plan(
+        self,
+        actions: list[Action],
+        number: int,
+        run: str,
+        stamp: Stamp | None,
+        arrivals: management.Arrivals,
+    ) -> Steps:
+        if actions and isinstance(actions[0], TableAction):
+            steps = management.plan(self.state, self.history.lineage, actions, number, arrivals)
+        else:
+            steps = self.state.plan(actions)
         steps.append(partial(self.history.record, number, run, stamp))
         if self._tally is not None:
             steps.append(partial(self._tally.write, number))
@@ -133,10 +162,12 @@ class Engine:
             Steps(table.plan_cap())()
         history = History.from_json(self.history.to_json())
         history.record(history.number + 1, self._run, stamp)
+        history.lineage.origins.clear()
         writer = None if self.directory is None else checkpoint.Writer(self.directory / LATEST)
         try:
             if writer is not None:
                 writer.write([state.dump()], history=history.to_json())
+                self.last_save_time = time.time()
             self.state, self.history, self.lost = state, history, None
             self._mark_saved()
         except BaseException:
@@ -156,6 +187,7 @@ class Engine:
         if any(sign.exists() for sign in signs):
             self._restore(latest)
         self.directory = directory
+        self._incoming = Incoming(directory / INCOMING, self.state.shard, self.state.num_shards)
         if not (directory / STARTED).exists():
             self._write_latest(directory)
             files.write_synced(directory / STARTED)
@@ -163,7 +195,7 @@ class Engine:
         scan = Scan(log_path)
         if log_path.exists():
             for change in recovery.unsaved_changes(scan, self.history):
-                self._plan(*change)()
+                self._plan(*change, self._incoming.read)()
         self._recovered_number = self.history.number
         tallied = tally.read(directory / TALLY)
         acknowledged, loss = recovery.audit(scan, self.history.number, tallied)
@@ -192,6 +224,7 @@ class Engine:
         self.state = self.read_state(reader)
         self.history = History.from_json(reader.shards[0]["history"])
         self._saved_number = number = self.history.number
+        self.last_save_time = (latest / checkpoint.MANIFEST).stat().st_mtime
         _logger.info("recovered %s from %s, up to change %d", self.state.summary(), latest, number)
         if (latest.parent / UNSAVED).exists():
             self.lost = (
@@ -237,6 +270,7 @@ class Engine:
     def _write_latest(self, directory: Path) -> None:
         writer = checkpoint.Writer(directory / LATEST)
         writer.write([self.state.dump()], history=self.history.to_json())
+        self.last_save_time = time.time()
 
     def _mark_saved(self) -> None:
         # A run that changed nothing leaves the signs of a loss for the next: it may have met no
@@ -251,6 +285,8 @@ class Engine:
         self._saved_number = self.history.number
         if self.log is not None:
             self.log.trim()
+        if self._incoming is not None:
+            self._incoming.clear()
 
     def sync(self) -> None:
         """Takes the log to the disk. Needs no lock."""
@@ -262,10 +298,10 @@ class Engine:
         """Whether the log is untrusted, or has outgrown its checkpoint. Needs no lock."""
         if self.log is None or self.log.failure is not None:
             return self.log is not None
-        if self.log.size < _MIN_LOG_LIMIT_BYTES:
+        size = self.log.size + (0 if self._incoming is None else self._incoming.size)
+        if size < _MIN_LOG_LIMIT_BYTES:
             return False
-        tables = list(self.state.tables.values())
-        return self.log.size > 4 * sum(len(t) * t.settings.record.itemsize for t in tables)
+        return size > 4 * sum(table.nbytes for table in list(self.state.tables.values()))
 
     def close(self) -> None:
         self._resources.close()

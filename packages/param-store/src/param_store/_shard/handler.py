@@ -5,14 +5,18 @@ import time
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from param_store._base.errors import DataLossError
 from param_store._base.optimizers import SGD, RowOptimizer
 from param_store._base.settings import replacements
-from param_store._protocol import requests
+from param_store._protocol import requests, table_requests
 from param_store._protocol.message import Message
 from param_store._shard import checkpoint
 from param_store._shard.engine import Engine
+from param_store._shard.staging import Staging
 from param_store._shard.state import State
 
 ELASTICDL_OPTIMIZER = SGD(lr=0.1)
@@ -31,6 +35,7 @@ class Handler:
         self._engine, self._patience_s = engine, patience_s
         self._elasticdl_json = elasticdl_optimizer._to_json()
         self._staged: tuple[str, State] | None = None
+        self._staging = Staging(engine)
         self._writer: checkpoint.Writer | None = None
         self._published: str | None = None
         self._last_phase = 0.0  # when a load or a checkpoint last made progress
@@ -42,6 +47,8 @@ class Handler:
         self._check(request)
         reply = self._perform(request.operation, request.stamp) or Message()
         reply.header["mark"] = self._engine.history.mark
+        if revision := self._engine.history.lineage.revision:
+            reply.header["revision"] = revision
         return reply
 
     def dump(self, request: requests.Request) -> Generator[Message, None, None]:
@@ -49,7 +56,7 @@ class Handler:
         try:
             self._engine.enter(self._patience_s)
             self._check(request)
-            yield from self._engine.state.dump()
+            yield from self._engine.state.dump(getattr(request.operation, "only", None))
             self._engine.lock.release()
         except BaseException:
             self._engine.lock.release()
@@ -87,15 +94,37 @@ class Handler:
                 return Message({}, engine.pull(op.tables))
             case requests.Change():
                 if not engine.history.has_applied(stamp) and op.unless not in state.tables:
+                    if self._staging.places:
+                        self._staging.admit(op.actions)
                     engine.change(op.actions, stamp)
             case requests.Describe():
-                extra = {"elasticdl_optimizer": self._elasticdl_json, "lost": engine.lost}
-                return Message(state.describe(op.only) | extra)
+                return Message(self._describe(op.only))
+            case table_requests.Ids():
+                return Message({}, [state.table(op.table).ids()])
+            case table_requests.Contains():
+                table = state.table(op.table)
+                state.check_owned(table.settings, op.ids)
+                return Message({}, [table.contains(op.ids).astype(np.int64)])
+            case table_requests.Claim():
+                return Message(self._staging.claim(op))
+            case table_requests.StageTable():
+                return Message(self._staging.stage(op))
+            case table_requests.TableRows():
+                return Message(self._staging.put(op))
+            case table_requests.Install():
+                self._staging.install(op)
             case _:
                 reply = self._perform_phase(op, stamp)
                 self._last_phase = time.monotonic()
                 return reply
         return None
+
+    def _describe(self, only: str | None) -> dict[str, Any]:
+        description = self._engine.state.describe(only)
+        description |= {"elasticdl_optimizer": self._elasticdl_json, "lost": self._engine.lost}
+        lineage = self._engine.history.lineage.describe(description["tables"])
+        optional = {"lineage": lineage, "staged": list(self._staging.places)}
+        return description | {key: value for key, value in optional.items() if value}
 
     def _perform_phase(
         self, op: requests.Operation, stamp: requests.Stamp | None
@@ -113,11 +142,13 @@ class Handler:
                 if not engine.history.has_applied(stamp):
                     engine.replace(self._staged_state(op.id), stamp)
                     self._staged = None
+                    self._staging.places.clear()
             case requests.Prepare():
                 self._prepare(op.id, engine.checkpoint_path(op.name))
             case requests.Publish():
                 self._publish(op.id)
             case requests.Abort():
+                self._staging.abort(op.id)
                 if self._staged is not None and self._staged[0] == op.id:
                     self._staged = None
                 if self._writer is not None and self._writer.save_id == op.id:
@@ -177,8 +208,15 @@ class Handler:
                 self.close()
                 _logger.warning("dropped a load or checkpoint that its client did not finish")
 
+        def drop_tables() -> None:
+            for token in self._staging.idle_for(ABANDONED_AFTER_S):
+                self._staging.abort(token)
+                _logger.warning("dropped the load of a table that its client did not finish")
+
         if is_abandoned():
             self._engine.run(drop)
+        if self._staging.idle_for(ABANDONED_AFTER_S):
+            self._engine.run(drop_tables)
 
     def close(self) -> None:
         """Ends the named checkpoint that is being written, if any."""

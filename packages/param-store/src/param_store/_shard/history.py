@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from param_store._protocol.requests import Stamp
+from param_store._shard.lineage import Lineage
 
 _MAX_REMEMBERED = 2**16  # clients, and runs
 
@@ -18,6 +19,7 @@ class History:
     number: int = 0
     runs: dict[str, int] = field(default_factory=dict)  # each one's last change, oldest run first
     clients: dict[str, int] = field(default_factory=dict)  # each one's last sequence number
+    lineage: Lineage = field(default_factory=Lineage)
 
     @property
     def mark(self) -> list[Any]:
@@ -38,11 +40,13 @@ class History:
 
     def to_json(self) -> dict[str, Any]:
         runs, clients = list(self.runs.items()), list(self.clients.items())
-        return {"number": self.number, "runs": runs, "clients": clients}
+        data = {"number": self.number, "runs": runs, "clients": clients}
+        return data | ({"lineage": self.lineage.to_json()} if self.lineage.revision else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "History":
-        return cls(data["number"], dict(data["runs"]), dict(data["clients"]))
+        lineage = Lineage.from_json(data["lineage"]) if "lineage" in data else Lineage()
+        return cls(data["number"], dict(data["runs"]), dict(data["clients"]), lineage)
 
 
 def _remember(recent: dict[str, int], key: str, value: int) -> None:

@@ -1,6 +1,7 @@
 """Everything that a shard holds, and the changes that can be made to it.
 
-A dump is one message that describes the state, then a message for each chunk of records.
+A dump is one message that describes the state, then a message for each chunk of records. A dump
+of one table lists its ids in between, so that the reader can put each record in its place.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,16 +24,28 @@ class State:
         self.shard, self.num_shards = shard, num_shards
         self.tables: dict[str, ShardTable] = {}
         self.notes: dict[str, Any] = {}
+        # Tables that count only if every shard has them: those being imported or dropped.
+        self.provisional: set[str] = set()
 
     def table(self, name: str) -> ShardTable:
         if name not in self.tables:
             raise KeyError(f"there is no table {name!r}; the store has {sorted(self.tables)}")
         return self.tables[name]
 
+    def mark(self, name: str, provisional: bool) -> None:
+        if provisional and name in self.tables:
+            self.provisional.add(name)
+        else:
+            self.provisional.discard(name)
+
     def check_ids(self, settings: Settings, ids: Array) -> None:
+        """For a call that moves the ids' rows."""
+        check_size(settings, ids.size)
+        self.check_owned(settings, ids)
+
+    def check_owned(self, settings: Settings, ids: Array) -> None:
         if ids.ndim != 1 or ids.dtype != np.int64:
             raise ValueError(f"ids must be a vector of int64, got {ids.dtype} {list(ids.shape)}")
-        check_size(settings, len(ids))
         if self.num_shards > 1:
             foreign = ids[settings.shards_of(ids, self.num_shards) != self.shard]
             if len(foreign):
@@ -63,6 +76,8 @@ class State:
                     # A second write to a table depends on what the first leaves.
                     steps += [Steps(planner)] if table in growth else planner()
                     growth[table] = growth.get(table, 0) + len(action.ids)
+                    if name in self.provisional and not isinstance(action, requests.Create):
+                        steps.append(partial(self.provisional.discard, name))
                 case requests.Define():
                     self._define(action.settings, defined)
                 case requests.Note():
@@ -70,7 +85,7 @@ class State:
                         raise ValueError(f"notes must be ints, got {action.values!r:.100}")
                     steps.append(partial(self.notes.update, action.values))
                 case _:
-                    raise NotImplementedError(type(action))
+                    raise ValueError("an action that manages a table cannot follow the others")
         for table, extra in growth.items():
             table.reserve(extra)
         return steps
@@ -84,20 +99,28 @@ class State:
 
     def describe(self, only: str | None = None) -> dict[str, Any]:
         names = self.tables if only is None else [only] * (only in self.tables)
+        provisional = [name for name in names if name in self.provisional]
         return {
             "shard": self.shard,
             "num_shards": self.num_shards,
             "tables": {name: self.tables[name].describe() for name in names},
             "notes": dict(self.notes),
-        }
+        } | ({"provisional": provisional} if provisional else {})
 
     def summary(self) -> str:
         rows = sum(map(len, self.tables.values()))
         return f"{rows} rows in {len(self.tables)} tables"
 
-    def dump(self) -> Iterator[Message]:
-        yield Message(self.describe())
-        for name, table in self.tables.items():
+    def dump(self, only: str | None = None) -> Iterator[Message]:
+        description = self.describe(only)
+        yield Message(description)
+        for name in description["tables"]:
+            table = self.tables[name]
+            if only is not None:
+                waiting_ids = (
+                    np.empty(0, np.int64) if table.waiting is None else table.waiting.ids()
+                )
+                yield Message({"listing": True}, [table.ids(), waiting_ids])
             for waiting, part in ((False, table), (True, table.waiting)):
                 for records in () if part is None else part.chunks():
                     arrays = [records[field] for field in records.dtype.names or ()]
@@ -112,10 +135,11 @@ class State:
             need(data, "settings", dict)
             table = ShardTable.described(data, shard, num_shards)
             state.tables[table.settings.name] = table
+        state.provisional = state.tables.keys() & description.get("provisional", ())
         return state
 
-    def put(self, chunk: requests.Chunk) -> None:
-        whole = self.table(chunk.table)
+    def put(self, chunk: requests.Chunk, into: ShardTable | None = None) -> None:
+        whole = self.table(chunk.table) if into is None else into
         table = whole.waiting if chunk.waiting else whole
         if table is None:
             raise ValueError(f"the chunk does not fit {whole.settings.label}")

@@ -1,5 +1,8 @@
 """One table on one shard: its rows, its step, and the rules for admission and eviction."""
 
+import logging
+import math
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,10 +14,30 @@ from param_store._base.interrupts import Step, Steps
 from param_store._base.optimizers import RowOptimizer
 from param_store._base.settings import MAX_CALL_BYTES, Settings
 from param_store._kernels import choice as kernels
+from param_store._protocol.requests import Chunk
 from param_store._shard.sweep import Sweep
 from spec_core.checks import integer
 
 CHUNK_BYTES = 2**23  # how much of a table is in flight while it is saved or loaded
+_REPORT_S = 60.0  # between two lines about one table's evictions
+
+_logger = logging.getLogger("param_store")
+
+
+def chunk_rows(settings: Settings) -> int:
+    return max(1, CHUNK_BYTES // settings.record.itemsize)
+
+
+def empty_chunk(settings: Settings) -> Chunk:
+    records = np.empty(0, settings.record)
+    return Chunk(settings.name, False, *(records[name] for name in records.dtype.names or ()))
+
+
+def fresh_slots(settings: Settings, count: int) -> Array:
+    """The slots [count, width] of rows that were never pushed."""
+    slots = np.zeros((count, *settings.record["slots"].shape), settings.real)
+    slots[:, : settings.dim] = settings.optimizer._first_slot
+    return slots
 
 
 def check_rows(
@@ -54,15 +77,56 @@ class ShardTable:
         self.step = 0
         self.evicted_idle = self.evicted_full = 0
         self._rows = kernels.make_rows(settings)
+        self._noun: str = "rows"
+        self._reported = -math.inf
         self.waiting: ShardTable | None = None
         if settings.admit_after > 1:
             self.waiting = ShardTable(settings.counter(), shard, num_shards)
+            self.waiting._noun = "waiting ids"
         self._cap = settings.max_rows
         if self._cap is not None:
             self._cap = self._cap // num_shards + (shard < self._cap % num_shards)
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.settings.record.itemsize
+
+    def ids(self) -> Array:
+        """In the order of `chunks`."""
+        ids = np.empty(len(self), np.int64)
+        self._rows.ages(ids, np.empty_like(ids))
+        return ids
+
+    def contains(self, ids: Array) -> Array:
+        found = np.empty(len(ids), np.bool_)
+        self._rows.contains(ids, found)
+        return found
+
+    def reconfigured(self, settings: Settings, shard: int, num_shards: int) -> "ShardTable":
+        """The table to take this one's place. It shares the records, unless it needs new slots."""
+        new = ShardTable(settings, shard, num_shards)
+        new._take_counts(self)
+        if new.waiting is not None and self.waiting is not None:
+            new.waiting._take_counts(self.waiting)
+            new.waiting._rows = self.waiting._rows
+        if settings.optimizer == self.settings.optimizer:
+            new._rows = self._rows
+            return new
+        new._rows.reserve(len(self))
+        for old in self.chunks(min(chunk_rows(settings), chunk_rows(self.settings))):
+            records = np.zeros(len(old), settings.record)
+            for name in ("ids", "touched", "rows"):
+                records[name] = old[name]
+            records["slots"] = fresh_slots(settings, 1)
+            new.put(records)
+        return new
+
+    def _take_counts(self, other: "ShardTable") -> None:
+        self.step = other.step
+        self.evicted_idle, self.evicted_full = other.evicted_idle, other.evicted_full
 
     def reserve(self, extra: int) -> None:
         self._rows.reserve(extra)
@@ -92,6 +156,9 @@ class ShardTable:
         if self.waiting is not None:
             steps.append(partial(self.waiting._rows.erase, ids))
         return steps + self.plan_cap(len(ids))
+
+    def plan_delete(self, ids: Array) -> list[Step]:
+        return [partial(part._rows.erase, ids) for part in (self, self.waiting) if part is not None]
 
     def plan_push(self, ids: Array, grads: Array, optimizer: RowOptimizer) -> list[Step]:
         """One step. The ids are distinct, and may be none."""
@@ -139,14 +206,32 @@ class ShardTable:
         choose = partial(sweep.choose_oldest, self._cap, self._cap - self._cap // 32)
         return self._sweeping(sweep, choose, "evicted_full")
 
+    def plan_caps(self) -> list[Step]:
+        """For a table that has new rows or new limits."""
+        return self.plan_cap() + ([] if self.waiting is None else self.waiting.plan_cap())
+
     def _sweeping(self, sweep: Sweep, choose: Step, count: str) -> list[Step]:
         before = getattr(self, count)
-        return [choose, sweep.erase, lambda: setattr(self, count, before + sweep.erased)]
+        return [
+            choose,
+            sweep.erase,
+            lambda: setattr(self, count, before + sweep.erased),
+            partial(self._report, sweep),
+        ]
 
-    def chunks(self) -> Iterator[Array]:
+    def _report(self, sweep: Sweep) -> None:
+        """Gives totals, since it leaves out the sweeps that follow another closely."""
+        if sweep.erased and (now := time.monotonic()) - self._reported >= _REPORT_S:
+            self._reported = now
+            _logger.info(
+                "evicted %d %s of %s; so far %d as idle and %d for room",
+                *(sweep.erased, self._noun, self.settings.label),
+                *(self.evicted_idle, self.evicted_full),
+            )
+
+    def chunks(self, count: int | None = None) -> Iterator[Array]:
         """Copies of all records, a bounded number at a time."""
-        record = self.settings.record
-        count = max(1, CHUNK_BYTES // record.itemsize)
+        record, count = self.settings.record, count or chunk_rows(self.settings)
         for start in range(0, len(self), count):
             records = np.empty(min(count, len(self) - start), record)
             self._rows.get(start, records.view(np.uint8))

@@ -6,7 +6,8 @@ import torch
 
 from param_store._base.arrays import Array
 from param_store._base.optimizers import RowOptimizer
-from param_store._base.settings import Settings
+from param_store._base.settings import CONFIGURABLE, Settings
+from param_store._connection import housekeeping
 from param_store._connection.client import Client, TablePull, TablePush
 from param_store._kernels import choice as kernels
 from param_store._shard.table import check_size
@@ -14,16 +15,30 @@ from param_store._torch import devices, tensors
 from spec_core import dtype_info
 
 
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "unchanged"
+
+
+_UNCHANGED: Any = _Unchanged()
+
+
 class _Handle:
     def __init__(self, client: Client, name: str) -> None:
         self._client, self._name = client, name
+        self._drops = client.drops.get(name, 0)
         self._pushes = 0  # made through this handle, and so without a StoreOptimizer
 
     @property
     def _settings(self) -> Settings:
-        settings = self._client.settings.get(self._name)
+        client, name = self._client, self._name
+        if client.drops.get(name, 0) != self._drops:
+            raise KeyError(f"the store no longer has this {name!r}, which was dropped")
+        if name in client.outdated or name not in client.settings:
+            client.refresh(name)
+        settings = client.settings.get(name)
         if settings is None or (settings.shape is None) != isinstance(self, Table):
-            raise KeyError(f"the store no longer has {self._name!r}; a load has replaced it")
+            raise KeyError(f"the store no longer has {name!r}; a drop or a load has removed it")
         return settings
 
     @property
@@ -100,6 +115,34 @@ class Table(_Handle):
         settings, array = self._settings, tensors.id_array(ids)
         values = tensors.row_array(rows, (*array.shape, settings.dim), settings.dtype, "rows")
         self._client.assign(settings, array.reshape(-1), values.reshape(-1, settings.dim))
+
+    def ids(self) -> torch.Tensor:
+        """The ids that have a row, as int64 [n] in ascending order."""
+        return torch.from_numpy(housekeeping.ids(self._client, self._settings.name))
+
+    def contains(self, ids: Any) -> torch.Tensor:
+        """Whether each id has a row, as bool of the shape and on the device of `ids`."""
+        settings, array = self._settings, tensors.id_array(ids)
+        found = housekeeping.contains(self._client, settings, array.reshape(-1))
+        device = ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu")
+        return devices.upload(torch.from_numpy(found), device).view(array.shape)
+
+    def delete(self, ids: Any) -> None:
+        """Removes the ids' rows, slots and admission counts. Unknown ids are skipped."""
+        housekeeping.delete(self._client, self._settings, tensors.id_array(ids).reshape(-1))
+
+    def configure(
+        self,
+        *,
+        optimizer: RowOptimizer = _UNCHANGED,
+        admit_after: int = _UNCHANGED,
+        max_idle_steps: int | None = _UNCHANGED,
+        max_rows: int | None = _UNCHANGED,
+    ) -> None:
+        """Changes what is given; None lifts a limit. Another optimizer restarts the slots."""
+        values = optimizer, admit_after, max_idle_steps, max_rows
+        given = {k: v for k, v in zip(CONFIGURABLE, values, strict=True) if v is not _UNCHANGED}
+        housekeeping.configure(self._client, self._settings.name, given)
 
 
 class Dense(_Handle):

@@ -1,0 +1,64 @@
+"""Where each table's content and settings last came from, so that repeats can be recognised.
+
+Ranks load a state without telling each other. One client's n-th load in a row of some content is
+taken for the same load as any other's n-th, as long as both belong to one job.
+"""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from param_store._protocol.table_requests import Loader
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The load that last replaced a table."""
+
+    token: str  # the same on every shard that it has reached
+    digest: str
+    number: int  # of the change that made it, on this shard
+    world: int
+    count: int = 0
+    ranks: dict[str, str] = field(default_factory=dict)  # the client that had it, for each
+
+    def covers(self, load: Loader) -> bool:
+        """Whether `load` is this one again, from a rank that comes late."""
+        if load.digest != self.digest or load.count > self.count or load.changed >= self.number:
+            return False
+        if load.connected < self.number:
+            return True
+        # A client that connected since is of a restarted job, unless its rank is still to come.
+        is_awaited = self.ranks.get(str(load.rank), load.loader) == load.loader
+        return 0 < load.world == self.world and is_awaited
+
+    def joined(self, load: Loader) -> "Origin":
+        own = {str(load.rank): load.loader} if 0 < load.world == self.world else {}
+        return dataclasses.replace(self, count=max(self.count, load.count), ranks=self.ranks | own)
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass
+class Lineage:
+    origins: dict[str, Origin] = field(default_factory=dict)
+    versions: dict[str, int] = field(default_factory=dict)  # of settings, raised by `configure`
+    revision: int = 0  # the last change that redefined or dropped a table
+
+    def token(self, name: str) -> str:
+        return self.origins[name].token if name in self.origins else ""
+
+    def describe(self, names: Any) -> dict[str, list[Any]]:
+        """The token and the version of those tables that have either."""
+        known = (name for name in names if name in self.origins or name in self.versions)
+        return {name: [self.token(name), self.versions.get(name, 0)] for name in known}
+
+    def to_json(self) -> dict[str, Any]:
+        origins = {name: origin.to_json() for name, origin in self.origins.items()}
+        return {"origins": origins, "versions": dict(self.versions), "revision": self.revision}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Lineage":
+        origins = {name: Origin(**origin) for name, origin in data["origins"].items()}
+        return cls(origins, data["versions"], data["revision"])
