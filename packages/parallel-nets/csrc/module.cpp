@@ -8,6 +8,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "copies.h"
 #include "native/isa.h"
 #include "native/threads.h"
 #include "optimizer.h"
@@ -214,6 +215,26 @@ bool bound_step(nb::handle terms, int isa, int threads, int rule, nb::list group
   });
 }
 
+bool bound_copy(nb::handle terms, int threads, const std::vector<Index>& places, nb::handle sources,
+                nb::handle targets) {
+  return if_suitable(terms, [&](Reader& reader) {
+    Reader::require(!places.empty() && nb::len(sources) == nb::len(targets));
+    const auto [least, most] = std::minmax_element(places.begin(), places.end());
+    std::vector<Copy> copies;
+    for (std::size_t k = 0; k < nb::len(sources); ++k) {
+      const nb::object source = sources[k], target = targets[k];
+      const native::dlpack::View v = reader.view(source);
+      Reader::require(v.axes > 0 && *least >= -1 && *most < v.shape[0] && v.shape[0] > 0);
+      Index size;
+      const float* from = reader.floats(source, v.shape[0], size);
+      size /= v.shape[0];
+      copies.push_back({from, reader.sized(target, size * places.size()), size});
+    }
+    const nb::gil_scoped_release unlocked;
+    copy_members(threads, places, copies);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_kernel, m) {
@@ -223,6 +244,7 @@ NB_MODULE(_kernel, m) {
     return names;
   });
   m.def("step", &bound_step);
+  m.def("copy_members", &bound_copy);
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   nb::class_<BoundProgram>(m, "Program")

@@ -248,3 +248,17 @@ def test_a_compiled_sample_keeps_its_place_in_the_cache():
     act = torch.compile(lambda x: ensemble.call("act", x), fullgraph=True, backend="aot_eager")
     action, policy = act(randn(5, 4))
     assert policy.log_prob(action).isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_stack_of_transforms_keeps_its_axis_and_event(rows):
+    class Stacking(nn.Linear):
+        def forward(self, x):
+            parts = [D.ExpTransform(), D.AffineTransform(0.0, 2.0), D.SigmoidTransform()]
+            base = D.Normal(super().forward(x), 1.0)
+            return D.TransformedDistribution(base, D.StackTransform(parts, dim=1))
+
+    models, x = [Stacking(4, 3) for _ in range(3)], torch.randn(rows, 4)
+    value = torch.rand(rows, 3, 3)
+    expected = [model(x).log_prob(value[:, i]) for i, model in enumerate(models)]
+    torch.testing.assert_close(Ensemble(models)(x).log_prob(value), torch.stack(expected, 1))

@@ -18,6 +18,13 @@ def step(
     parameters: list[Tensor],  # each with a gradient
     states: dict[Tensor, Any],
 ) -> bool: ...
+def copy_members(
+    terms: Any,
+    threads: int,
+    places: list[int],  # for each member of the targets, one of the sources', or -1 for marks
+    sources: Sequence[Tensor],
+    targets: Sequence[Tensor],
+) -> bool: ...
 
 class Program:
     def __init__(

@@ -150,11 +150,13 @@ def test_inference_mode_and_training_take_turns(width):
 
 
 def test_a_state_that_is_loaded_by_swapping_tensors(width):
-    ensemble, models, x = warm(width)
-    torch.__future__.set_swap_module_params_on_conversion(True)
+    gc.disable()  # an attempt that failed must let go of the tensors by itself
     try:
+        ensemble, models, x = warm(width)
+        torch.__future__.set_swap_module_params_on_conversion(True)
         ensemble.load_state_dict(Ensemble(models).state_dict())
     finally:
+        gc.enable()
         torch.__future__.set_swap_module_params_on_conversion(False)
     for forward in (ensemble, lambda x: loop(models, x)):
         forward(x).sin().sum().backward()

@@ -7,11 +7,10 @@ from torch.utils.checkpoint import checkpoint
 
 import zoo
 from oracle import assert_matches, randn, unbatched
-from parallel_nets import Ensemble, register_rule
+from parallel_nets import Ensemble, PerMember, register_rule
 from parallel_nets._paths.loop_choice import REASON
 from test_zoo import build
 
-pytestmark = pytest.mark.filterwarnings("error")
 SMALL, LARGE = (2, 3, 4, 4), (4, 3, 48, 48)
 
 
@@ -92,3 +91,52 @@ def test_a_call_that_has_stored_an_ignored_attribute_is_not_repeated():
     ensemble = Ensemble(models, ignore=("calls",))
     ensemble(torch.randn(LARGE))
     assert [ensemble.member(k).calls for k in range(2)] == [1, 2]
+
+
+class Writing(nn.Module):
+    def __init__(self, write, branches=False):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)
+        self.shift = nn.Parameter(torch.randn(()))
+        self.write, self.branches = write, branches
+
+    def forward(self, x):
+        self.write(self, x)
+        if self.branches:
+            bool(x.sum() > 0)
+        return self.b(self.a(x).tanh()).mean((2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:the ensemble of Writing runs in a loop")
+@pytest.mark.parametrize(("side", "branches"), [(4, False), (4, True), (32, False)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m, x: x.mul_(0.5),
+        lambda m, x: x[:, 0].add_(m.shift),
+        lambda m, x: nn.functional.leaky_relu(x, inplace=True),
+    ],
+)
+def test_a_write_to_an_input_is_differentiated_once(write, side, branches):
+    models = [Writing(write, branches) for _ in range(3)]
+    ensemble, z = Ensemble(models), torch.randn(8, 3, 3, side, side, requires_grad=True)
+    rows = [z[:, i] * 1 for i in range(3)]
+    total = sum(model(row).sum() for model, row in zip(models, rows, strict=True))
+    (expected,) = torch.autograd.grad(total, z)
+    for _ in range(2):
+        x = z * 1
+        (found,) = torch.autograd.grad(ensemble(PerMember(x)).sum(), z)
+        torch.testing.assert_close(found, expected)
+        if side == 4 and not branches:
+            assert {row.method for row in ensemble.plan()} == {"batched"}
+            torch.testing.assert_close(x, torch.stack(rows, 1))
+
+
+def test_an_undone_call_spares_the_graph_of_an_earlier_one():
+    models = [nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16)) for _ in range(3)]
+    ensemble, crops = Ensemble(models), [torch.randn(8, 3, side, side) for side in (8, 32)]
+    sum(ensemble(x).tanh().mean() for x in crops).backward()
+    assert ensemble.plan()[0].method == "loop"
+    sum(model(x).tanh().mean() / 3 for x in crops for model in models).backward()
+    expected = torch.stack([model[1].bias.grad for model in models])
+    torch.testing.assert_close(ensemble.get_parameter("1.bias").grad, expected)

@@ -100,6 +100,7 @@ saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
 shares_memory = _private("_C._is_alias_of", _same_storage)
 in_function_mode = _private("_C._is_torch_function_mode_enabled", lambda: True)
 _profiler_enabled: Callable[[], bool] = _private("_C._autograd._profiler_enabled", lambda: True)
+_will_run = _private("_C._will_engine_execute_node", lambda _: True)
 is_tracing = _private("_C._is_tracing", lambda: False)
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
 autocasting = _private("_C._is_any_autocast_enabled", lambda: True)
@@ -200,6 +201,18 @@ def run_when_ready(node: Any) -> None:
     """Makes an autograd node run as soon as it has its gradients, where the oldest go last."""
     if hasattr(node, "_set_sequence_nr"):
         node._set_sequence_nr(2**62)
+
+
+def gradients_asked_for(node: Any) -> tuple[bool, ...]:
+    """For each tensor that `node` took, whether the running backward needs its gradient."""
+
+    def is_asked_for(earlier: Any) -> bool:
+        try:
+            return earlier is not None and bool(_will_run(earlier))
+        except RuntimeError:  # it is a leaf among the inputs of `autograd.grad`
+            return True
+
+    return tuple([is_asked_for(earlier) for earlier, _ in node.next_functions])
 
 
 def without_tracers() -> contextlib.AbstractContextManager[Any]:

@@ -128,6 +128,8 @@ class _Placing:
             dim = fields["dim"] = source.dim - len(shape) * (source.dim >= 0)
             if outer.reshaped or len(outer.lacking + shape) + dim < outer.axis:
                 raise cannot_stack(where, "it splits the first axis of the batch")
+            if isinstance(source, StackTransform) and source.dim >= 0:  # its `event_dim` tells
+                fields["dim"] = source.dim + len(outer.lacking) + 1
             piece = (-1,) if isinstance(source, CatTransform) else ()
             shape = shape[:dim] + piece + shape[len(shape) + dim + 1 :]
         frame = outer._replace(batch=shape, event=(), transformed=True, in_transform=True)

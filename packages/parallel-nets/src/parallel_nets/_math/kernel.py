@@ -15,7 +15,7 @@ except ImportError as error:
 else:
     INSTRUCTION_SETS = _kernel.instruction_sets()
     _unannounced = []
-    Program, step = _kernel.Program, _kernel.step
+    Program, step, copy_members = _kernel.Program, _kernel.step, _kernel.copy_members
 
 TERMS = (Tensor, torch.nn.Parameter, compat.DLPACK_EXCHANGE)  # see `Reader` in csrc/tensors.h
 isa = len(INSTRUCTION_SETS) - 1  # the one that runs; -1 for none

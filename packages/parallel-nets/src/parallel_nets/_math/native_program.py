@@ -17,6 +17,7 @@ from parallel_nets._math import buffers, custom_backward, kernel
 from parallel_nets._math.program import Kind, Program, run_plainly
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_DETACH = Tensor.detach
 _NONES = itertools.repeat(None)
 
 
@@ -132,32 +133,43 @@ class _Program(torch.autograd.Function):
         outputs = program.infer(None, n, rows, inputs, tensors, records)
         if outputs is None:
             raise _Unsuitable
-        ctx.call = program, n, rows, tensors, compat.versions(tensors)
+        # The aliases keep the values if a parameter's `data` is assigned, as torch's layers do.
+        ctx.call = program, n, rows, tensors, [*map(_DETACH, tensors)], compat.versions(tensors)
+        ctx.spared = None
         ctx.save_for_backward(records, *inputs)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        program, n, rows, tensors, versions = ctx.call
-        records, *inputs = ctx.saved_tensors
+        program, n, rows, tensors, values, versions = ctx.call
+        records, *inputs = saved = ctx.spared or ctx.saved_tensors
         given, count = tuple(map(operator.is_not, grads, _NONES)), len(inputs)
-        flow = program.flows[ctx.needs_input_grad[3:], given]
+        needs, is_changed = ctx.needs_input_grad[3:], compat.versions(tensors) != versions
+        if is_changed or False in given or True in needs[:count]:  # or else asking cannot pay
+            needs = compat.gradients_asked_for(ctx)
+            # In torch, a backward that stops short of the trunk leaves other heads their graphs.
+            if False in given and needs != ctx.needs_input_grad[3:]:
+                ctx.spared = saved
+        flow = program.flows[needs, given]
         present = [*itertools.compress(grads, given)]
         if not torch.is_grad_enabled() and compat.runs_plainly():  # batched gradients do not suit
-            if compat.versions(tensors) != versions:
+            if is_changed:
                 _require_unchanged(tensors, versions, flow.read)
             found: list[Any] = [None] * len(flow.is_live)
             for k in flow.wanted_inputs:  # autograd sums a shared one's over the members
                 found[k] = records.new_empty(n, rows, inputs[k].shape[-1])
             for k in flow.wanted_tensors:
-                found[count + k] = torch.empty_like(tensors[k])
-            how = kernel.TERMS, kernel.isa, torch.get_num_threads(), n, rows, tensors, records
+                found[count + k] = torch.empty_like(values[k])
+            how = kernel.TERMS, kernel.isa, torch.get_num_threads(), n, rows, values, records
             if program.native.backward(*how, inputs, grads, found[:count], found[count:]):
                 return None, None, None, *found
         if not present:
             return (None,) * len(ctx.needs_input_grad)
-        _require_unchanged(tensors, versions, [k for k, x in enumerate(flow.is_live[count:]) if x])
+        live = [k for k, is_live in enumerate(flow.is_live[count:]) if is_live]
+        _require_unchanged(tensors, versions, live)
+        if not all(tensors[k].is_set_to(values[k]) for k in live):
+            raise RuntimeError("a parameter's data has been replaced between forward and backward")
 
         def twin(*sources: Tensor) -> list[Tensor]:
             outputs = run_plainly(program.program, rows, sources[:count], sources[count:])

@@ -16,7 +16,8 @@ from torch import Tensor
 from parallel_nets._base import compat
 from parallel_nets._base.arguments import Stack
 from parallel_nets._paths.batched.attempt import Attempt, RuleError, static_reason
-from parallel_nets._paths.batched.function_mode import READS_LAYOUT, Unbatchable
+from parallel_nets._paths.batched.findings import Findings
+from parallel_nets._paths.batched.function_mode import READS_LAYOUT, Unbatchable, WritesToInput
 from parallel_nets._paths.batched.native_blocks import NativeBlocks
 from parallel_nets._paths.direct import chain_of
 from parallel_nets._paths.fusing import fuse
@@ -26,8 +27,8 @@ from parallel_nets._paths.loop_choice import LoopChoice
 from parallel_nets._paths.loop_tensors import is_recording
 from parallel_nets._paths.loop_warning import Cause, warn_of_loop
 from parallel_nets._paths.native.programs import Programs
-from parallel_nets._paths.plan import Findings, Plan, native_plan, plan_of, slowest
 from parallel_nets._paths.plan import LayerPlan as LayerPlan  # pickles look for it here
+from parallel_nets._paths.plan import Plan, native_plan, plan_of, slowest
 from parallel_nets._storage import attributes
 from parallel_nets._storage.blueprint import BaseLayer, Edits, walk
 from parallel_nets._storage.selection import Members
@@ -122,13 +123,14 @@ class Engine:
             way = self._loop_choice.way(key, members, args, kwargs)
             if way.loops:
                 return run_loop(root, members, size, args, kwargs, method=method)
-            attempt = Attempt(
-                root, members, size, found.looped, found.opened, self._state, self._blocks
-            )
+            attempt = Attempt(root, members, size, found, self._state, self._blocks)
             try:
                 output = way.run(attempt.run, args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
                 raise
+            except WritesToInput:
+                attempt.roll_back()
+                found = found._replace(writes_to_input=True)
             except RuleError as error:
                 attempt.roll_back()
                 raise (error.__cause__ or error) from None
@@ -146,6 +148,7 @@ class Engine:
                 self._findings[key] = found
                 way.loops &= not attempt.has_stored  # which cannot be undone
                 if not way.loops:
+                    attempt.confirm()
                     return output
                 del output
                 attempt.roll_back()

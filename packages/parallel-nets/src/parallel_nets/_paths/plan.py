@@ -1,10 +1,10 @@
-"""What is known of how each layer runs, and the table that `plan()` makes of it."""
+"""The table that `plan()` makes of how each layer runs."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from parallel_nets._paths.batched.attempt import static_reason
-from parallel_nets._paths.batched.own_values import Path
+from parallel_nets._paths.batched.findings import Findings
 from parallel_nets._paths.layer_rules import USER_RULES
 from parallel_nets._storage.blueprint import BaseLayer, walk
 
@@ -26,17 +26,6 @@ class Plan(tuple[LayerPlan, ...]):
         rows = [LayerPlan._fields, *((row.name or "(model)", *row[1:]) for row in self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-class Findings(NamedTuple):
-    """What the calls of one method in one mode have shown. The dicts hold reasons by layer id."""
-
-    looped: dict[int, str]
-    notes: dict[int, str]
-    opened: frozenset[Path] = frozenset()  # the members' own objects that the code uses
-
-    def with_loop(self, layer: BaseLayer, reason: str) -> "Findings":
-        return self._replace(looped=self.looped | {id(layer): reason})
 
 
 def native_plan(root: BaseLayer) -> Plan:

@@ -172,35 +172,6 @@ def unstack(stacked: Tensor, *, writable: bool = False) -> tuple[Tensor, ...]:
     return slices
 
 
-class _PickPlainly(torch.autograd.Function):
-    """`_Pick` for dense tensors outside `torch.func`, in half the time."""
-
-    @staticmethod
-    def forward(ctx: Any, indices: list[int], *stacked: Tensor) -> tuple[Tensor, ...]:
-        ctx.index, ctx.n = torch.tensor(indices, device="cpu"), stacked[0].shape[0]
-        ctx.set_materialize_grads(False)
-        return tuple([tensor.index_select(0, ctx.index) for tensor in stacked])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        indices = ctx.index.tolist()
-
-        def scatter(grad: Tensor) -> Tensor:
-            full = grad.new_full((ctx.n, *grad.shape[1:]), -0.0)
-            if torch.is_grad_enabled() or len(set(indices)) < len(indices):
-                return full.index_fill_(0, ctx.index, 0.0).index_add_(0, ctx.index, grad)
-            return full.index_add_(0, ctx.index, grad)  # the kernel's sums start at positive zero
-
-        return None, *[None if grad is None else scatter(grad) for grad in grads]
-
-
-def picked(stacked: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
-    """Copies of some members' part of each tensor, from which gradients go back with marks."""
-    learning = [allow_marks(tensor) for tensor in stacked if tensor.requires_grad]
-    copies = iter(_PickPlainly.apply(indices, *learning) if learning else ())
-    return [next(copies) if tensor.requires_grad else tensor[indices] for tensor in stacked]
-
-
 class Selection:
     """The tensors of the members `indices`, out of those that `source` stands for."""
 

@@ -177,3 +177,34 @@ def test_a_wide_shared_input_is_not_kept_for_each_member():
     x = torch.randn(64, 500)
     y = ensemble(x)
     assert sum(saved.numel() for saved in y.grad_fn.saved_tensors) < 2 * x.numel()
+
+
+def test_assigning_data_between_the_passes_leaves_the_gradients(models, given):
+    ensemble = Ensemble(models)
+    outputs = ensemble(*given)[0], loop(models, *given)[0]
+    for owner in (ensemble, *models):
+        doubled = 2 * nn.utils.parameters_to_vector(owner.parameters())
+        nn.utils.vector_to_parameters(doubled, owner.parameters())
+    for y in outputs:
+        y.square().sum().backward()
+    assert_same_gradients(ensemble, models)
+
+
+@pytest.mark.parametrize("through", ["backward", "grad"])
+def test_each_head_may_have_a_backward_of_its_own(models, given, through):
+    def gradients(owner):
+        found = []
+        for y, head in zip(owner(*given), (owner.left, owner.right), strict=True):
+            if through == "grad":
+                found += torch.autograd.grad(y.square().sum(), head.weight)
+            else:
+                y.square().sum().backward(inputs=[head.weight])
+                found.append(head.weight.grad)
+            with torch.no_grad():
+                owner.trunk.weight.add_(1)
+        return found
+
+    ensemble = Ensemble(models)
+    expected = list(map(torch.stack, zip(*map(gradients, models), strict=True)))
+    torch.testing.assert_close(gradients(ensemble), expected)
+    assert is_native(ensemble)

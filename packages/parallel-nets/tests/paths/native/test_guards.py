@@ -193,3 +193,26 @@ def test_a_missing_kernel_warns_once(monkeypatch):
         ensemble(x)
     assert made()(x).shape == (8, 3, 2)
     torch.testing.assert_close(ensemble(x), loop(members(ensemble), x))
+
+
+class Asking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2)])
+
+    def by_class(self, x, y):
+        for layer in self.layers:
+            x = layer(x).tanh() if layer.__class__.__name__ == "Linear" else layer(x)
+        return x
+
+    def by_identity(self, x, y):
+        return self.layers[2](self.layers[0](x if x is y else x - y))
+
+
+@pytest.mark.parametrize("method", ["by_class", "by_identity"])
+def test_questions_about_classes_and_identity_get_true_answers(method):
+    models, x = [Asking() for _ in range(3)], torch.randn(5, 4)
+    ensemble = Ensemble(models)
+    for y in (x, x.clone(), x):
+        expected = loop([getattr(model, method) for model in models], x, y)
+        torch.testing.assert_close(ensemble.call(method, x, y), expected)

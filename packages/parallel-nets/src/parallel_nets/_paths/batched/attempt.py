@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,7 @@ from parallel_nets._base.outputs import map_outputs
 from parallel_nets._base.snapshot import Snapshot
 from parallel_nets._base.tables import is_tensor_mapping, with_mappings
 from parallel_nets._math.layers import spread
+from parallel_nets._paths.batched.findings import Findings
 from parallel_nets._paths.batched.function_mode import (
     DRAWS_IN_PYTHON,
     REPLACES_BUFFER,
@@ -27,6 +28,7 @@ from parallel_nets._paths.batched.function_mode import (
     Unbatchable,
 )
 from parallel_nets._paths.batched.generators import Generators
+from parallel_nets._paths.batched.input_copies import InputCopies
 from parallel_nets._paths.batched.native_blocks import NativeBlocks
 from parallel_nets._paths.batched.own_values import OwnValues, Path
 from parallel_nets._paths.layer_rules import rule_for
@@ -59,8 +61,7 @@ class Attempt:
         root: BaseLayer,
         members: Members,
         size: int,
-        looped: Container[int],
-        opened: frozenset[Path],
+        found: Findings,
         state: list[Key],
         blocks: NativeBlocks,
     ) -> None:
@@ -68,8 +69,10 @@ class Attempt:
         self._held = [(name, blueprint.settings[name]) for blueprint, name in state]
         self._snapshot: Snapshot | None = None
         self._blocks = blocks
-        self._size, self._opened, self._ignored = size, opened, root._blueprint.ignored
-        self._root, self._members, self._looped = root, members, looped
+        self._size, self._opened, self._ignored = size, found.opened, root._blueprint.ignored
+        self._root, self._members, self._looped = root, members, found.looped
+        self._guards_inputs = torch.is_grad_enabled() and not members.compiled
+        self._inputs = InputCopies() if found.writes_to_input and self._guards_inputs else None
         self._real: RealModules | None = None
         self._blamed: BaseLayer | None = None
         self._has_tags = False
@@ -105,12 +108,14 @@ class Attempt:
                 output = entry_point(real.root, method)(*args, **kwargs)
             if mode.failure is not None:
                 raise mode.failure
+            if self._inputs is not None:
+                self._inputs.require_apart()
             writes = self._writes(real)
             if generators.needs_last_check():
                 mode.before_drawing()
             if generators.python_moved():
                 raise ModelUnbatchable(DRAWS_IN_PYTHON)
-            if any(tensor is p for tensor, _ in mode.undo for p in mode.parameters):
+            if any(tensor is p for tensor, *_ in mode.undo for p in mode.parameters):
                 self._members.may_have_written = True
             output = map_outputs(self._result, output)
             for write in writes:
@@ -120,10 +125,20 @@ class Attempt:
         finally:
             compat.leave_vmap()
 
+    def confirm(self) -> None:
+        """Call it once the attempt will not be undone."""
+        if self._inputs is not None:
+            self._inputs.write_back()
+
     def roll_back(self) -> None:
-        for tensor, before in reversed(self._mode.undo):
+        for tensor, before, required_grad in reversed(self._mode.undo):
             with torch.no_grad():
-                (tensor if tensor.is_sparse else tensor.detach()).copy_(before)
+                if tensor.is_sparse or not compat.is_plain(tensor):
+                    (tensor if tensor.is_sparse else tensor.detach()).copy_(before)
+                    continue
+                tensor.data.copy_(before)  # an earlier graph may have saved BatchNorm's buffers
+            if tensor.requires_grad and not required_grad:
+                tensor.detach_()
         if self._snapshot is not None:
             self._snapshot.restore()
         self._generators.restore()
@@ -174,7 +189,8 @@ class Attempt:
             return [self._blamed]
         if isinstance(error, ModelUnbatchable):
             return [self._root]
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # Reading the locals of the first frame, which has caught the error, would make a cycle.
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
         layers = self._layers_in(reversed(frames))  # one with its own `__call__` cannot loop alone
         return [layer for layer in layers if layer._blueprint.kind.__call__ is nn.Module.__call__]
 
@@ -204,11 +220,16 @@ class Attempt:
 
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, Stack):
-            self._mode.lasting.append(leaf.tensor)
-            return compat.hide_axis(leaf.tensor, 0, self._mode.level)
-        if isinstance(leaf, Tensor):
-            self._mode.lasting.append(self._mode.notice(leaf))
-        return leaf
+            return compat.hide_axis(self._input(leaf.tensor), 0, self._mode.level)
+        return self._mode.notice(self._input(leaf)) if isinstance(leaf, Tensor) else leaf
+
+    def _input(self, given: Tensor) -> Tensor:
+        if self._inputs is not None:
+            given = self._inputs.of(given)
+        elif self._guards_inputs:
+            self._mode.guarded.append(given)
+        self._mode.lasting.append(given)
+        return given
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -297,7 +318,7 @@ class Attempt:
                 for buffer in layer.buffers():
                     held = self._members.of(buffer)
                     if held.is_sparse:
-                        mode.undo.append((held, held.detach().clone()))
+                        mode.remember(held)
                     else:
                         mode.before_writing(held)
                 mode.before_drawing()

@@ -18,7 +18,7 @@ from parallel_nets._base.arguments import leaves, map_members, map_tensors
 from parallel_nets._paths.batched import distribution_rules, vmap_safe
 from parallel_nets._paths.batched.function_rules import COMPOSITES, RULES
 from parallel_nets._paths.batched.generators import Generators
-from parallel_nets._paths.batched.own_rules import has_own_rule
+from parallel_nets._paths.batched.own_rules import by_own_rule, has_own_rule
 from parallel_nets._paths.batched.vmap_safe import DRAWING, TAKING_AXES, TRUSTED, VIEW_OR_COPY
 from parallel_nets._storage.own_memory import STORAGE_READERS
 from spec_core.containers import map_leaves
@@ -47,6 +47,10 @@ class ModelUnbatchable(Unbatchable):
     """Looping over one layer would not help."""
 
 
+class WritesToInput(ModelUnbatchable):
+    """Raised before the write. Another attempt can work on `InputCopies`."""
+
+
 class Changed(ModelUnbatchable):
     """About an attribute. It is found before or after the code has run, so no line raises it."""
 
@@ -61,10 +65,11 @@ class BatchMode(TorchFunctionMode):
         self.n = n
         self.level = level
         self.lasting: list[Tensor] = []  # tensors that outlive the call: inputs and buffers
+        self.guarded: list[Tensor] = []  # inputs whose autograd history a write could change
         self.unregistered: list[Tensor] = []  # those inside attributes, which all members read
         self.parameters: list[Tensor] = []
         self.copies: list[Tensor] = []  # tensors that may alias otherwise than in a lone member
-        self.undo: list[tuple[Tensor, Tensor]] = []
+        self.undo: list[tuple[Tensor, Tensor, bool]] = []  # with old values and `requires_grad`
         self.failure: Exception | None = None  # kept in case `forward` swallows it
         self.on_loop: Callable[[str], None] | None = None
         self._unchecked = _UNCHECKED
@@ -94,9 +99,14 @@ class BatchMode(TorchFunctionMode):
             raise Unbatchable("it writes in place to a reshaped or unregistered tensor")
         if any(compat.shares_memory(tensor, held) for held in self.unregistered):
             raise ModelUnbatchable("it writes in place to a tensor inside an attribute")
+        if any(compat.shares_memory(tensor, held) for held in self.guarded):
+            raise WritesToInput("it writes in place to an argument")
         for held in (*self.lasting, *self.parameters):
-            if compat.shares_memory(tensor, held) and not any(held is t for t, _ in self.undo):
-                self.undo.append((held, held.detach().clone()))
+            if compat.shares_memory(tensor, held) and not any(held is t for t, *_ in self.undo):
+                self.remember(held)
+
+    def remember(self, held: Tensor) -> None:
+        self.undo.append((held, held.detach().clone(), held.requires_grad))
 
     def is_checkpointing(self) -> bool:
         return bool(compat.saved_tensor_hooks(False) != self._saving_hooks)
@@ -175,7 +185,7 @@ class BatchMode(TorchFunctionMode):
         if func in vmap_safe.WITHOUT_SCALARS and not _has_odd_scalar((*args, *kwargs.values())):
             return func(*args, **kwargs)
         if has_own_rule(func, args):
-            return func(*args, **kwargs)
+            return by_own_rule(func, args, kwargs, self.n, self.level)
         if func in _VIEWS:
             return self._view(func, args, kwargs)
         if func in VIEW_OR_COPY:

@@ -71,8 +71,10 @@ class Programs:
             return None
         batch = shapes[0][0]
         key: Any = mode, method, form
-        if len(shapes) > 1 and any(shape[0] != batch for shape in shapes):
-            key += tuple(shapes)
+        if len(shapes) > 1:
+            if any(shape[0] != batch for shape in shapes):
+                key += tuple(shapes)
+            key += _first_places(tensors)  # the code may ask whether two are one
         self._credit += 1
         entry = self._entries.get(key)
         if entry is not None and entry.reads_batch:
@@ -91,10 +93,11 @@ class Programs:
             return _Entry(Guards(), None)
         self._credit -= _CALLS_PER_TRACE
         guards, graph, given = Guards(), Graph(), list(map(tuple, shapes))
-        symbols = (
+        distinct = [
             Symbol(Value(graph, given[k], k)) if x.dtype is torch.float32 else StandIn(x.dtype)
             for k, x in enumerate(tensors)
-        )
+        ]
+        symbols = map(distinct.__getitem__, _first_places(tensors))
         trace, obstacle = None, ""
         try:
             returned = ModelSandbox(guards, graph).call(layer, method, *_refill(call, symbols))
@@ -140,6 +143,11 @@ def _form(value: Any, tensors: list[Tensor], shapes: list[torch.Size]) -> Any:
     if kind is dict and all(type(key) is str for key in value):
         return kind, tuple(value), _form(tuple(value.values()), tensors, shapes)
     raise _Unsupported
+
+
+def _first_places(tensors: list[Tensor]) -> tuple[int, ...]:
+    identities = list(map(id, tensors))
+    return tuple(map(identities.index, identities))
 
 
 def _refill(value: Any, symbols: Iterator[Any]) -> Any:

@@ -12,10 +12,11 @@ from parallel_nets._math.native_program import NativeProgram
 from parallel_nets._math.program import Kind
 from parallel_nets._paths.native.graph import Graph, Shape, Value
 from parallel_nets._paths.native.lowering import Lowered, Result, lower
+from parallel_nets._paths.native.picking import picked
 from parallel_nets._paths.native.sandbox import CONSTANTS
 from parallel_nets._paths.native.stand_ins import Record, meaning, require
 from parallel_nets._paths.native.symbols import Symbol
-from parallel_nets._storage.selection import Members, picked
+from parallel_nets._storage.selection import Members
 
 Assemble: TypeAlias = Callable[[Sequence[Tensor]], Any]  # from the outputs to a call's result
 # Beyond this a weight outgrows the cache, and torch's products, which all threads share, are level.
