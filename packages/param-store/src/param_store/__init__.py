@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from param_store._torch.handles import Dense, Table
     from param_store._torch.layers import Embedding, EmbeddingBag
     from param_store._torch.store_optimizer import StoreOptimizer
+    from param_store._torch.string_ids import hash_ids
 
 __all__ = [
     "DataLossError",
@@ -40,6 +41,7 @@ __all__ = [
     "backend",
     "connect",
     "get_slot_table_name",
+    "hash_ids",
     "optim",
     "serialize_indexed_slices",
     "serialize_ndarray",
@@ -48,7 +50,7 @@ __all__ = [
 # The rest load at first use, from the first of these modules that has the name. The first two
 # import no torch, for which a shard process must never pay.
 _LAZY = ["_ray.cluster", "_elasticdl.messages", "_store", "_torch.layers", "_torch.collection"]
-_LAZY += ["_torch.store_optimizer", "_torch.elasticdl_parameters"]
+_LAZY += ["_torch.store_optimizer", "_torch.elasticdl_parameters", "_torch.string_ids"]
 
 if not TYPE_CHECKING:
 
