@@ -35,10 +35,12 @@ def test_it_says_what_it_recovers_refuses_and_saves_after_its_address(tmp_path):
         process.terminate()
         lines = process.stdout.read().splitlines()
     expected = [
+        "INFO: started on 127.0.0.1:.* as shard 0 of 1 in process .*, saving to .*, with a log$",
         "INFO: recovered 0 rows in 0 tables from .*latest, up to change 0",
         "INFO: replayed changes 1 to 2 of .*log",
-        "WARNING: refused Call with OUT_OF_RANGE: .*absent holds no complete checkpoint",
+        "WARNING: refused Call from 127.0.0.1 with OUT_OF_RANGE: .*absent holds no complete",
         "INFO: saved 2 rows in 1 tables to .*latest, up to change 2",
+        "INFO: stopped with 2 rows in 1 tables",
     ]
     for line, pattern in zip(lines, expected, strict=True):
         assert re.search(f"param-store shard 0 {pattern}", line)
@@ -57,8 +59,8 @@ def test_repeated_refusals_are_counted(caplog, monkeypatch):
     refusals = reports.Refusals()
     monkeypatch.setattr(reports, "_REPEAT_S", 1e9)
     for _ in range(5):
-        refusals.report("Call", "NOT_FOUND", "no\ntable")
+        refusals.report("Call", "::1", "NOT_FOUND", "no\ntable")
     monkeypatch.setattr(reports, "_REPEAT_S", 0)
-    refusals.report("Call", "NOT_FOUND", "no table")
-    said = "refused Call with NOT_FOUND: no table"
+    refusals.report("Call", "::1", "NOT_FOUND", "no table")
+    said = "refused Call from ::1 with NOT_FOUND: no table"
     assert caplog.messages == [said, "refused 4 more calls", said]

@@ -6,6 +6,8 @@ import ipaddress
 import logging
 import socket
 import ssl
+import time
+import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -84,7 +86,10 @@ class Server:
             "CallInParts": grpc.stream_stream_rpc_method_handler(self._call_in_parts),
             "Dump": grpc.unary_stream_rpc_method_handler(self._dump),
         }
-        theirs = {name: self._unary(name, method) for name, method in pserver.methods().items()}
+        theirs = {
+            name: self._unary(name, self._timed(name)(method))
+            for name, method in pserver.methods().items()
+        }
         self._server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(grpc_wire.SERVICE, ours),
@@ -131,10 +136,11 @@ class Server:
             given = dict(context.invocation_metadata()).get("authorization", "")
             if not hmac.compare_digest(str(given).encode(), self._authorization):
                 self._metrics.count(method, "UNAUTHENTICATED")
-                self._refusals.report(method, "UNAUTHENTICATED", "the token is missing or wrong")
+                detail = "the token is missing or wrong"
+                self._refusals.report(method, _host_of(context), "UNAUTHENTICATED", detail)
                 context.abort(
                     grpc.StatusCode.UNAUTHENTICATED,
-                    f"the token is missing or wrong; set {grpc_wire.TOKEN_VARIABLE} or pass token=",
+                    f"{detail}; set {grpc_wire.TOKEN_VARIABLE} or pass token=",
                 )
         try:
             if not self._serving:
@@ -151,7 +157,9 @@ class Server:
                 logging.getLogger("param_store").exception("%s failed", method)
             else:
                 detail = detail or f"the shard met a {type(error).__name__}"
-                self._refusals.report(method, code.name, detail[:_MAX_DETAIL_CHARS])
+                self._refusals.report(
+                    method, _host_of(context), code.name, detail[:_MAX_DETAIL_CHARS]
+                )
             self._metrics.count(method, code.name)
             context.abort(code, detail[:_MAX_DETAIL_CHARS].encode(errors="replace").decode())
         else:
@@ -164,19 +172,37 @@ class Server:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
+    @contextlib.contextmanager
+    def _timed(self, operation: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._metrics.observe(operation, time.perf_counter() - began)
+
+    def _answer(self, message: Message) -> Message:
+        request = Request.from_message(message)  # which refuses an "op" that we do not have
+        with self._timed(message.header["op"]):
+            return self._handler.handle(request)
+
     def _call(self, request: bytes) -> bytes:
-        return self._handler.handle(Request.from_message(Message.decode(request))).encode()
+        return self._answer(Message.decode(request)).encode()
 
     def _call_in_parts(
         self, parts: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         with self._guarded(context, "CallInParts"):
-            for request in map(Request.from_message, grpc_wire.from_parts(parts)):
-                yield from grpc_wire.to_parts(self._handler.handle(request))
+            for message in grpc_wire.from_parts(parts):
+                yield from grpc_wire.to_parts(self._answer(message))
 
     def _dump(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with self._guarded(context, "Dump"):
+        with self._guarded(context, "Dump"), self._timed("dump"):
             asked = Request.from_message(Message.decode(request), Dump)
             with contextlib.closing(self._handler.dump(asked)) as messages:
                 for message in messages:
                     yield from grpc_wire.to_parts(message)
+
+
+def _host_of(context: grpc.ServicerContext) -> str:
+    """gRPC gives "ipv4:HOST:PORT". The port would make each connection a new kind of refusal."""
+    return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0]

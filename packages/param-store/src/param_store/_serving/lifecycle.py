@@ -76,6 +76,7 @@ def run_shard(
         server = Server(handler, pserver, metrics, token=token, tls=tls, **where)
         try:
             on_listening(server.address)
+            _logger.info("started on %s, %s", server.address, _setup(flags, token))
             lines = [f"listening on {server.address}"]
             if flags.metrics_port is not None:
                 port = metrics.serve(flags.host, flags.metrics_port)
@@ -89,6 +90,16 @@ def run_shard(
         finally:
             server.stop(_GRACE_S)
         engine.run(engine.save)
+        _logger.info("stopped with %s", engine.state.summary())
+
+
+def _setup(flags: argparse.Namespace, token: str | None) -> str:
+    kept = "in memory only" if flags.directory is None else f"saving to {flags.directory}"
+    options = {"a log": flags.durable, "a token": token is not None, "TLS": flags.tls_cert}
+    return (
+        f"as shard {flags.shard} of {flags.num_shards} in process {os.getpid()}, {kept}"
+        + "".join(f", with {name}" for name, is_on in options.items() if is_on)
+    )
 
 
 def _check(flags: argparse.Namespace, token: str | None) -> None:

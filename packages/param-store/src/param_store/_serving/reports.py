@@ -60,17 +60,18 @@ class Refusals:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._recent: set[tuple[str, str, str]] = set()
+        self._recent: set[str] = set()
         self._since, self._unsaid = time.monotonic(), 0
 
-    def report(self, method: str, code: str, detail: str) -> None:
+    def report(self, method: str, host: str, code: str, detail: str) -> None:
+        line = f"refused {method} from {host} with {code}: {' '.join(detail.split())}"
         with self._lock:
             if (now := time.monotonic()) - self._since >= _REPEAT_S:
                 if self._unsaid:
                     _logger.warning("refused %d more calls", self._unsaid)
                 self._recent, self._since, self._unsaid = set(), now, 0
-            if (method, code, detail) in self._recent or len(self._recent) >= _MAX_KINDS:
+            if line in self._recent or len(self._recent) >= _MAX_KINDS:
                 self._unsaid += 1
             else:
-                self._recent.add((method, code, detail))
-                _logger.warning("refused %s with %s: %s", method, code, " ".join(detail.split()))
+                self._recent.add(line)
+                _logger.warning("%s", line)
