@@ -1,3 +1,4 @@
+import contextlib
 import platform
 import warnings
 
@@ -82,3 +83,29 @@ def serve():
     for shard in started:
         shard.process.kill()
         shard.wait()
+
+
+@pytest.fixture
+def new_client(cluster, remote):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(
+            param_store.connect(cluster.addresses, **options)
+        )
+
+
+@pytest.fixture
+def durable_pair(serve, tmp_path):
+    """Two durable shards, and a function that kills some of them and starts them again."""
+
+    def start(index, port=0):
+        where = f"--directory={tmp_path / str(index)}"
+        return serve(f"--shard={index}", "--num-shards=2", where, "--durable", port=port)
+
+    def restart(*indices):
+        for index in indices:
+            shards[index].process.kill()
+            shards[index].wait()
+            shards[index] = start(index, shards[index].port)
+
+    shards = [start(0), start(1)]
+    return [shard.address for shard in shards], restart

@@ -3,17 +3,15 @@
 import contextlib
 import copy
 import itertools
-import linecache
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import param_store as ps
 import store_model
-from helpers import traced
+from cut_short import Fault
 from param_store._connection.client import TablePush
 from param_store._shard import sweep
 from param_store._shard.engine import Engine
@@ -21,48 +19,10 @@ from spec_core import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:(load|restore) replaces the whole store")
 
-SOURCE = str(Path(ps.__file__).parent), files.__file__
-# Their lines only compute, and would multiply the runs.
-PURE = ("optimizers.py", "settings.py", "random.py", "message.py", "requests.py", "tensors.py")
 LIMITED = {"rare": {"admit_after": 2, "max_idle_steps": 3, "max_rows": 5}, "full": {"max_rows": 4}}
 SHARDED = {"rare": {"admit_after": 2, "max_idle_steps": 3}, "full": {}}  # a cap is per shard
 CHANGES = ["push", "pull", "assign", "define", "dense"]
 FAULTS = [KeyboardInterrupt, MemoryError]
-
-
-class Fault:
-    """Raises `error` in place of the n-th line of ours that this thread runs."""
-
-    def __init__(self, error, n):
-        self.error, self.left, self.where = error, n, None
-        self.entered = set()
-
-    def run(self, work):
-        """Returns what `work` raised, which keeps its frames alive as an `except` block does."""
-        try:
-            with traced(self.call):
-                work()
-        except self.error as error:
-            return error
-        return None
-
-    def call(self, frame, *_):
-        name = frame.f_code.co_filename
-        return self.line if name.startswith(SOURCE) and not name.endswith(PURE) else None
-
-    def line(self, frame, event, _):
-        where = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and linecache.getline(*where).lstrip().startswith("with "):
-            # The line comes again as the block ends, where Python neither allocates nor signals.
-            self.entered ^= {key := (id(frame), where)}
-            if key not in self.entered:
-                return self.line
-        if event == "line":
-            self.left -= 1
-            if self.left < 0:
-                self.where = where
-                raise self.error
-        return self.line
 
 
 class Pair:

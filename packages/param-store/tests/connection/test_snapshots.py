@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 import param_store as ps
+from cut_short import Killed, die_before
 from helpers import OPTIMIZERS, train
 from param_store import optim
 from param_store._base.settings import Settings
@@ -38,12 +41,6 @@ def step(store):
 
 
 @pytest.fixture
-def connect(cluster, remote):
-    with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(ps.connect(cluster.addresses, **options))
-
-
-@pytest.fixture
 def best(remote):
     """A state of step 1, of a table that has gone on to step 2."""
     remote.table("t", 2, optim.Adam(0.1))
@@ -51,23 +48,6 @@ def best(remote):
     state = take(remote)
     step(remote)
     return state
-
-
-class Killed(Exception):
-    pass
-
-
-def die_before(monkeypatch, store, kind, shard=0):
-    """From its first request of that kind to that shard, the client sends nothing more."""
-    call, dead = store._client.transport.call, []
-
-    def dying(requests, **options):
-        if dead or (shard in requests and isinstance(requests[shard].operation, kind)):
-            dead.append(True)
-            return {shard: Killed() for shard in requests}
-        return call(requests, **options)
-
-    monkeypatch.setattr(store._client.transport, "call", dying)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -132,8 +112,8 @@ def test_one_client_rolls_back_each_time(store):
 
 
 @pytest.mark.parametrize("ranked", [False, True])
-def test_a_late_rank_undoes_no_step_and_all_ranks_roll_back_again(connect, best, ranked, caplog):
-    first, second = connect(), connect()
+def test_a_late_rank_undoes_no_step_and_all_ranks_roll_back_again(new_client, best, ranked, caplog):
+    first, second = new_client(), new_client()
     ranks = {first: (0, 2), second: (1, 2)} if ranked else {}
     for early, late in (first, second), (second, first), (second, first):
         assert restore(early, best, ranks.get(early))
@@ -144,45 +124,47 @@ def test_a_late_rank_undoes_no_step_and_all_ranks_roll_back_again(connect, best,
     assert caplog.text.count("stays at step 2") == 3
 
 
-def test_a_rank_that_is_two_loads_late_undoes_no_step(connect, best):
-    first, second = connect(), connect()
+def test_a_rank_that_is_two_loads_late_undoes_no_step(new_client, best):
+    first, second = new_client(), new_client()
     assert [restore(first, best), restore(first, best)] == [True, True]
     step(first)
     assert [restore(second, best) for _ in range(3)] == [False, False, True]
 
 
-def test_a_client_that_trained_since_gets_its_rollback(connect, best):
-    first, second = connect(), connect()
+def test_a_client_that_trained_since_gets_its_rollback(new_client, best):
+    first, second = new_client(), new_client()
     restore(first, best)
     step(second)
     assert restore(second, best)
 
 
-def test_a_rank_may_connect_late_and_a_restarted_job_rolls_back(connect, best):
+def test_a_rank_may_connect_late_and_a_restarted_job_rolls_back(new_client, best):
     for order in (0, 1, 2), (2, 0, 1), (1, 0):
         done = []
         for rank in order:
-            done.append(restore(store := connect(), best, (rank, len(order))))
+            done.append(restore(store := new_client(), best, (rank, len(order))))
             step(store)
         assert done == [True] + [False] * (len(order) - 1)
         assert store.table("t").step == 1 + len(order)
     for _ in range(2):
-        assert restore(connect(), best)
+        assert restore(new_client(), best)
 
 
-def test_another_state_or_a_whole_load_in_between_is_rolled_back(connect, best, remote, tmp_path):
-    clients, later = [connect() for _ in range(4)], take(remote)
+def test_another_state_or_a_whole_load_in_between_is_rolled_back(
+    new_client, best, remote, tmp_path
+):
+    clients, later = [new_client() for _ in range(4)], take(remote)
     remote.save(tmp_path)
     assert all(restore(*pair) for pair in zip(clients, (best, later, best), strict=False))
     remote.load(tmp_path)
     assert restore(clients[3], best)
 
 
-def test_ranks_that_restore_several_tables_at_once_lose_no_step(connect, remote, monkeypatch):
+def test_ranks_that_restore_several_tables_at_once_lose_no_step(new_client, remote, monkeypatch):
     monkeypatch.setattr("param_store._shard.table.CHUNK_BYTES", 256)
     for name in "abc":
         create(remote, 0, name)
-    states, stores = [take(remote, name) for name in "abc"], [connect() for _ in range(4)]
+    states, stores = [take(remote, name) for name in "abc"], [new_client() for _ in range(4)]
     barrier = threading.Barrier(len(stores))
 
     def work(rank):
@@ -200,10 +182,10 @@ def test_ranks_that_restore_several_tables_at_once_lose_no_step(connect, remote,
 
 
 @pytest.mark.parametrize("patience_s", [5, 0.001])
-def test_of_imports_at_once_one_wins_whole(connect, remote, monkeypatch, patience_s):
+def test_of_imports_at_once_one_wins_whole(new_client, remote, monkeypatch, patience_s):
     monkeypatch.setattr(installing, "PATIENCE_S", patience_s)
     monkeypatch.setattr(installing, "_ATTEMPTS", 20)
-    stores = [connect() for _ in range(4)]
+    stores = [new_client() for _ in range(4)]
 
     def work(rank, name):
         made = create(stores[rank], 10 * rank, name)
@@ -226,8 +208,8 @@ def test_an_import_leaves_a_table_that_exists(store):
     assert len(store.table("empty")) == 0
 
 
-def test_a_read_only_client_takes_and_attaches_only(connect, best):
-    reader = connect(read_only=True)
+def test_a_read_only_client_takes_and_attaches_only(new_client, best):
+    reader = new_client(read_only=True)
     assert take(reader).step == 2
     assert not create(reader, 1)
     for change in lambda: restore(reader, best), lambda: create(reader, 1, "new"):
@@ -237,12 +219,12 @@ def test_a_read_only_client_takes_and_attaches_only(connect, best):
 
 @pytest.mark.parametrize("kind", [table_requests.TableRows, table_requests.Install])
 @pytest.mark.parametrize("then", ["same", "other", "table", "drop"])
-def test_half_an_import_is_no_table(connect, monkeypatch, tmp_path, local, kind, then):
+def test_half_an_import_is_no_table(new_client, monkeypatch, tmp_path, local, kind, then):
     monkeypatch.setattr(installing, "PATIENCE_S", 0.05)
-    die_before(monkeypatch, dying := connect(), kind)
+    die_before(monkeypatch, dying := new_client(), kind)
     with pytest.raises(Killed):
         create(dying, 1)
-    store = connect()
+    store = new_client()
     assert store.stats() == {}
     with pytest.raises(KeyError):
         store.table("t")
@@ -259,37 +241,66 @@ def test_half_an_import_is_no_table(connect, monkeypatch, tmp_path, local, kind,
         assert store.table("t").pull(IDS).unique().tolist() == [value]
 
 
-def test_half_a_restore_is_redone_even_by_a_late_rank(connect, best, remote, monkeypatch):
+def test_half_a_restore_is_redone_even_by_a_late_rank(new_client, best, remote, monkeypatch):
     monkeypatch.setattr(installing, "PATIENCE_S", 0.05)
-    later, late = take(remote), connect()
+    later, late = take(remote), new_client()
     restore(remote, best)
-    die_before(monkeypatch, dying := connect(), table_requests.Install)
+    die_before(monkeypatch, dying := new_client(), table_requests.Install)
     with pytest.raises(Killed):
         restore(dying, later)
     assert restore(late, best)
     np.testing.assert_equal(take(remote), best)
 
 
-@pytest.fixture
-def durable(serve, tmp_path):
-    """Two durable shards, and a function that kills some of them and starts them again."""
-
-    def start(index, port=0):
-        where = f"--directory={tmp_path / str(index)}"
-        return serve(f"--shard={index}", "--num-shards=2", where, "--durable", port=port)
-
-    def restart(*indices):
-        for index in indices:
-            shards[index].process.kill()
-            shards[index].wait()
-            shards[index] = start(index, shards[index].port)
-
-    shards = [start(0), start(1)]
-    return [shard.address for shard in shards], restart
+def test_half_a_restore_that_was_trained_on_is_not_taken_up(new_client, best, remote, monkeypatch):
+    monkeypatch.setattr(installing, "PATIENCE_S", 0.05)
+    die_before(monkeypatch, dying := new_client(), table_requests.Install)
+    with pytest.raises(Killed):
+        restore(dying, best)
+    step(remote)
+    assert restore(new_client(), best)
+    np.testing.assert_equal(take(remote), best)
 
 
-def test_a_restore_and_who_has_had_it_survive_a_kill(durable, tmp_path):
-    addresses, restart = durable
+RANK = """
+import sys, numpy as np
+from param_store._base.settings import Settings
+from param_store._connection import snapshots
+from param_store._connection.client import Client, TablePush
+from param_store._connection.grpc_transport import GrpcTransport
+
+client = Client(GrpcTransport(sys.argv[2:], None, 30))
+client.refresh()
+client.connected_at = client.seen()
+state = snapshots.take(client, "best")
+state = state._replace(settings=state.settings.with_options({"name": "t"}))
+ids = state.stored.ids
+for _ in sys.stdin:
+    snapshots.restore(client, state, rank=(int(sys.argv[1]), 3))
+    client.push([TablePush(state.settings, ids, np.ones((len(ids), 2), np.float32), {})])
+    print("stepped", flush=True)
+"""
+
+
+def test_processes_that_load_and_step_at_once_through_two_killed_jobs(cluster, remote):
+    create(remote, 7, "best")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    for _ in range(2):
+        with contextlib.ExitStack() as stack:
+            ranks = []
+            for rank in "012":
+                command = [sys.executable, "-c", RANK, rank, *cluster.addresses]
+                ranks.append(stack.enter_context(subprocess.Popen(command, **pipes)))
+                stack.callback(ranks[-1].kill)
+            for _ in range(5):
+                for rank in ranks:  # in the first round, some have not even connected
+                    print(file=rank.stdin, flush=True)
+                assert all("stepped\n" in iter(rank.stdout.readline, "") for rank in ranks)
+                assert remote.table("t").pull(IDS).unique().tolist() == [7 - 3]
+
+
+def test_a_restore_and_who_has_had_it_survive_a_kill(durable_pair, tmp_path):
+    addresses, restart = durable_pair
     with ps.connect(addresses) as first, ps.connect(addresses) as second:
         create(first, 3)
         state = take(first)
@@ -311,8 +322,8 @@ def test_a_restore_and_who_has_had_it_survive_a_kill(durable, tmp_path):
 
 
 @pytest.mark.parametrize(("victim", "asked"), [(1, 1), (0, 0), (1, 0)])
-def test_an_import_outlives_a_shard_killed_during_it(durable, monkeypatch, victim, asked):
-    addresses, restart = durable
+def test_an_import_outlives_a_shard_killed_during_it(durable_pair, monkeypatch, victim, asked):
+    addresses, restart = durable_pair
     with ps.connect(addresses) as store:
         call, victims = store._client.transport.call, [victim]
 

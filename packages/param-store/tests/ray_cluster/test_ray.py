@@ -146,6 +146,29 @@ def test_shards_killed_mid_run_change_no_bit(nodes, tmp_path):
         assert not set(before) & set(cluster.addresses)
 
 
+def test_housekeeping_outlasts_killed_shards(nodes, tmp_path):
+    def manage(store, pause):
+        train(store, range(3))
+        store.save(tmp_path / "saved")
+        table = store.table("t")
+        store.table("gone", 1).pull(IDS)
+        train(store, range(3, 5))
+        store.load(tmp_path / "saved", tables=["t"])
+        table.delete(IDS[::2])
+        pause(0)
+        table.configure(optimizer=ps.optim.Adagrad(), max_idle_steps=50)
+        store.drop("gone")
+        pause(1)
+        table.push(IDS[:9], torch.ones(9, 8))
+        looks = table.ids(), table.contains(IDS), table.pull(IDS, create=False)
+        return store.stats(), table.optimizer, [look.tolist() for look in looks]
+
+    with ps.RayCluster(2, directory=tmp_path / "shards") as cluster, cluster.connect() as store:
+        found = manage(store, lambda shard: kill(cluster, shard))
+    assert found == manage(ps.connect(), lambda _: None)
+    assert list(found[0]) == ["t"]
+
+
 def test_a_push_whose_reply_died_with_its_shard_is_applied_once(nodes, tmp_path):
     class LostReplyError(grpc.RpcError):
         def code(self):

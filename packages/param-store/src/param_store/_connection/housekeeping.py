@@ -64,8 +64,8 @@ def _propose(client: Client, name: str, options: dict[str, Any]) -> bool:
     held = Settings.from_json(_described(shards, name)["settings"])
     if (wanted := held.with_options(options)) == held:
         return False
-    version = max(version for _, version in descriptions.lineages(shards, name)) + 1
-    action = requests.Configure(name, wanted.to_json(), version)
+    versions = [version for _, version in descriptions.lineages(shards, name)]
+    action = requests.Configure(name, wanted.to_json(), max(versions) + 1, versions[0])
     client.change({0: requests.Manage([action])}, slow=True)
     return True
 
@@ -82,7 +82,9 @@ def complete_configure(
     # A shard with another token is part of a load, which brings its own settings.
     behind = [s for s, (own, held) in enumerate(lineages) if own == token and held < version]
     if behind := [shard for shard in behind if name in shards[shard]["tables"]]:
-        action = requests.Configure(name, shards[0]["tables"][name]["settings"], version)
+        action = requests.Configure(
+            name, shards[0]["tables"][name]["settings"], version, version - 1
+        )
         client.change(dict.fromkeys(behind, requests.Manage([action])), slow=True, **options)
 
 

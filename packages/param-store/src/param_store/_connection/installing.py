@@ -151,6 +151,9 @@ class _Installation:
                 return reply
             if reply["verdict"] == "wait":
                 time.sleep(_POLL_S)
+                began = time.monotonic()
+                client.describe(name)
+                patience_s += time.monotonic() - began  # a busy shard holds the other load up too
                 continue
             # The first shard's load was whole once. Since then a later one may have been cut short.
             shards = client.describe(name)

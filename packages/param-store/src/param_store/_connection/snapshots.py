@@ -113,6 +113,7 @@ def restore(client: Client, snapshot: Snapshot, *, rank: tuple[int, int] | None 
         load = installing.Load(digest, repeats=repeats, rank=rank or (0, 0))
         done = installing.install(client, {name: table}, chunks, load)
         client.restored[name] = digest, repeats
+        client.changed_at.pop(name, None)
     if not done and (step := client.refresh(name)["tables"][name]["step"]) != snapshot.step:
         _logger.warning(
             "%s stays at step %d, since another rank has already loaded this state of step %d",

@@ -35,7 +35,8 @@ class Delete(TableAction, do="delete"):
 
 class Configure(TableAction, do="configure"):
     settings: dict[str, Any]
-    version: int  # a shard that has this one or a later one does nothing
+    version: int
+    replaces: int  # a shard whose version is later than this does nothing
 
 
 class Mark(TableAction, do="mark"):
@@ -59,7 +60,10 @@ class Adopt(TableAction, do="adopt"):
 class Join(TableAction, do="join"):
     """Records that another rank has had the table's latest restore."""
 
-    origin: dict[str, Any]
+    loader: str
+    count: int
+    rank: int
+    world: int
 
 
 class Loader(Part):

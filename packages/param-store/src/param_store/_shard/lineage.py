@@ -5,10 +5,11 @@ taken for the same load as any other's n-th, as long as both belong to one job.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from param_store._protocol.table_requests import Loader
+from param_store._protocol.table_requests import Join, Loader
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,15 @@ class Origin:
 
     token: str  # the same on every shard that it has reached
     digest: str
-    number: int  # of the change that made it, on this shard
+    began: int  # this shard's latest change when the load began
+    number: int  # of the change that ended it
     world: int
     count: int = 0
     ranks: dict[str, str] = field(default_factory=dict)  # the client that had it, for each
 
     def covers(self, load: Loader) -> bool:
         """Whether `load` is this one again, from a rank that comes late."""
-        if load.digest != self.digest or load.count > self.count or load.changed >= self.number:
+        if load.digest != self.digest or load.count > self.count or load.changed > self.began:
             return False
         if load.connected < self.number:
             return True
@@ -32,7 +34,7 @@ class Origin:
         is_awaited = self.ranks.get(str(load.rank), load.loader) == load.loader
         return 0 < load.world == self.world and is_awaited
 
-    def joined(self, load: Loader) -> "Origin":
+    def joined(self, load: Loader | Join) -> "Origin":
         own = {str(load.rank): load.loader} if 0 < load.world == self.world else {}
         return dataclasses.replace(self, count=max(self.count, load.count), ranks=self.ranks | own)
 
@@ -49,7 +51,7 @@ class Lineage:
     def token(self, name: str) -> str:
         return self.origins[name].token if name in self.origins else ""
 
-    def describe(self, names: Any) -> dict[str, list[Any]]:
+    def describe(self, names: Iterable[str]) -> dict[str, list[Any]]:
         """The token and the version of those tables that have either."""
         known = (name for name in names if name in self.origins or name in self.versions)
         return {name: [self.token(name), self.versions.get(name, 0)] for name in known}

@@ -44,7 +44,10 @@ def plan(
                 steps.append(partial(state.mark, name, action.provisional))
                 steps.append(partial(lineage.origins.update, {name: Origin(**action.origin)}))
             case requests.Join():
-                steps.append(partial(lineage.origins.update, {name: Origin(**action.origin)}))
+                if name not in lineage.origins:
+                    raise ValueError(f"table {name!r} has had no restore to join")
+                joined = lineage.origins[name].joined(action)
+                steps.append(partial(lineage.origins.update, {name: joined}))
             case _:
                 raise ValueError(f"there is no staged table for {name!r}")
     return steps
@@ -58,7 +61,7 @@ def _table(state: State, name: str) -> ShardTable:
 
 def _plan_configure(state: State, lineage: Lineage, action: requests.Configure) -> list[Step]:
     table, wanted = _table(state, action.table), Settings.from_json(action.settings)
-    if action.version <= lineage.versions.get(action.table, 0):
+    if lineage.versions.get(action.table, 0) > action.replaces:
         return []
     settings = table.settings.with_options({key: getattr(wanted, key) for key in CONFIGURABLE})
     settings.require_same(wanted)

@@ -25,7 +25,9 @@ _logger = logging.getLogger("param_store")
 class _Place:
     table: ShardTable
     token: str
-    digest: str = ""  # known on the table's first shard
+    began: int  # the shard's latest change then
+    digest: str = ""  # of the content; this and the next are known on the table's first shard
+    step: int | None = None  # of the table that it replaces
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     used: float = field(default_factory=time.monotonic)
 
@@ -48,17 +50,25 @@ class Staging:
                 return {"verdict": "exists", "token": lineage.token(name)}
             # Or else the table would look whole as soon as the other shards had their parts.
             self._engine.change([requests.Remove(name)])
+        if name in self.places and self._has(name, self.places[name].token):
+            del self.places[name]  # left by an install that raised after it took effect
+        # After a push, the shards that a load has reached no longer hold its content.
+        step = state.tables[name].step if name in state.tables else None
         place = self.places.get(name)
-        if place is not None and place.digest != claim.digest:
+        if place is not None and (place.digest, place.step) != (claim.digest, step):
             if time.monotonic() - place.used < claim.patience_ms / 1000:
                 return {"verdict": "wait"}
+            del self.places[name]
             place = None
         if place is None:
             origin = lineage.origins.get(name)
             if origin is not None and not is_broken and origin.covers(claim):
                 self._join(name, claim)
                 return {"verdict": "late", "token": origin.token}
-            place = self.places[name] = _Place(table, secrets.token_hex(8), claim.digest)
+            place = _Place(
+                table, secrets.token_hex(8), self._engine.history.number, claim.digest, step
+            )
+            self.places[name] = place
         place.used = time.monotonic()
         return {"verdict": "go", "token": place.token, "place": place.id}
 
@@ -69,7 +79,7 @@ class Staging:
         if self._has(name, op.token):
             return {"place": ""}
         if name not in self.places or self.places[name].token != op.token:
-            self.places[name] = _Place(table, op.token)
+            self.places[name] = _Place(table, op.token, self._engine.history.number)
         return {"place": self.places[name].id}
 
     def put(self, op: requests.TableRows) -> dict[str, Any]:
@@ -86,12 +96,13 @@ class Staging:
             if self._has(name, token):
                 self._join(name, op)
                 continue
-            table = self._place(name, need(ticket, "place", str)).table
+            place = self._place(name, need(ticket, "place", str))
+            table, number = place.table, engine.history.number + 1
             is_new = name not in state.tables or name in state.provisional
             if op.creates and not is_new:
                 raise KeyError(f"{table.settings.label} was made while it was being imported")
             Steps(table.plan_caps())()
-            origin = Origin(token, op.digest, engine.history.number + 1, op.world).joined(op)
+            origin = Origin(token, op.digest, place.began, number, op.world).joined(op)
             arrivals[folder := secrets.token_hex(8)] = table
             provisional = is_new and table.settings.shape is None and state.num_shards > 1
             actions.append(requests.Adopt(name, folder, provisional, origin.to_json()))
@@ -131,10 +142,14 @@ class Staging:
             raise KeyError(
                 f"the shard restarted, or another load of {name!r} began, during this one"
             )
-        place.used = time.monotonic()
+        for other in self.places.values():  # a load of several tables sends them one by one
+            if other is place or (place.digest and other.digest == place.digest):
+                other.used = time.monotonic()
         return place
 
     def _join(self, name: str, load: requests.Loader) -> None:
         origin = self._engine.history.lineage.origins[name]
-        if (joined := origin.joined(load)) != origin:
-            self._engine.change([requests.Join(name, joined.to_json())])
+        if origin.joined(load) != origin:
+            self._engine.change(
+                [requests.Join(name, load.loader, load.count, load.rank, load.world)]
+            )
