@@ -22,6 +22,7 @@ from helpers import traced
 from param_store import optim
 
 IDS = torch.tensor([11, 12])
+STEP_FILES = ("store_optimizer.py", "pushing.py", "table_group.py", "gradients.py")
 
 
 def layer_on(store, name="t", optimizer=None, **options):
@@ -331,7 +332,7 @@ def interrupt_at(line, call):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("store_optimizer.py", "layers.py")):
+        if not frame.f_code.co_filename.endswith(STEP_FILES):
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt

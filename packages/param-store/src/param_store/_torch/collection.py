@@ -13,7 +13,8 @@ from param_store._base.interrupts import ensure
 from param_store._connection.client import TablePull
 from param_store._connection.prefetch import Prefetch
 from param_store._torch.graphs import outside_graphs
-from param_store._torch.layers import Embedding, EmbeddingBag, Fetched, Lookup, StoreLayer, fetched
+from param_store._torch.layers import Embedding, EmbeddingBag, Fetched, StoreLayer, fetched
+from param_store._torch.lookup import Lookup
 
 Inputs: TypeAlias = Mapping[str, Tensor | tuple[Any, ...]]
 

@@ -1,17 +1,25 @@
 """Sparse gradients across the trainers of a process group. Only tensors travel."""
 
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from param_store._base.arrays import Array
-from param_store._base.settings import Settings
 from param_store._kernels import choice as kernels
 from param_store._torch import devices
+from param_store._torch.gradients import Gradient, TableGradient
+from param_store._torch.handles import Table
 
-Gradient: TypeAlias = tuple[Array, Array]  # distinct ids, and a row for each
+
+class HasGradient(Protocol):
+    @property
+    def table(self) -> Table: ...
+
+    @property
+    def gradient(self) -> TableGradient: ...
 
 
 def gather(values: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
@@ -24,21 +32,27 @@ def gather(values: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
 
 
 def average(
-    tables: list[Settings], local: list[Gradient | None], fresh: bool, group: dist.ProcessGroup
+    tables: Sequence[HasGradient], group: dist.ProcessGroup, *, in_backward: bool = False
 ) -> list[Gradient | None]:
-    """The mean over ranks of each table's gradient; the same bits on every rank.
-
-    `fresh` is False where `local` is already such a mean.
-    """
+    """The mean over ranks of each table's gradient; the same bits on every rank."""
+    local = [table.gradient.merged() for table in tables]
     sizes = [-1 if gradient is None else len(gradient[0]) for gradient in local]
-    counts = np.stack(gather(torch.tensor([*sizes, int(fresh)]), group))
-    if not counts[:, -1].any():
+    is_local = any(table.gradient.is_local for table in tables)
+    counts = np.stack(gather(torch.tensor([*sizes, int(is_local), int(in_backward)]), group))
+    if 0 < len(behind := counts[:, -1].nonzero()[0]) < len(counts):
+        raise RuntimeError(
+            f"ranks {behind.tolist()} ended a backward pass while the others were at their step. "
+            "With dense= and process_group, each pass outside DDP's no_sync() averages the rows' "
+            "gradients, so every rank must make as many"
+        )
+    if not counts[:, -2].any():  # they are means already
         return local
     means: list[Gradient | None] = []
-    for settings, gradient, lengths in zip(tables, local, counts.T[:-1], strict=True):
+    for table, gradient, lengths in zip(tables, local, counts.T[:-2], strict=True):
         if lengths.max() < 0:
             means.append(None)
             continue
+        settings = table.table._settings
         longest = max(1, lengths.max())
         padded = np.zeros(longest, np.int64), np.zeros((longest, settings.dim), settings.real)
         joined = []

@@ -12,28 +12,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from param_store._base.arrays import Array, widen
+from param_store._base.arrays import Array
 from param_store._base.optimizers import RowOptimizer
 from param_store._connection.client import TablePull
 from param_store._connection.transport import LocalTransport
 from param_store._kernels import choice as kernels
 from param_store._torch import conversion, devices, tensors
+from param_store._torch.gradients import Pending
 from param_store._torch.graphs import export_refusal, outside_graphs, refuse_symbolic
 from param_store._torch.handles import Table
-from param_store._torch.step_watch import StepWatch
-from param_store._torch.table_module import TableModule
+from param_store._torch.lookup import Lookup, Pulled, Summed
+from param_store._torch.stand_ins import Anchor, StandInModule
 from spec_core.checks import integer
-
-
-class Lookup(NamedTuple):
-    """The rows that one call needs, and where each of its ids finds its row."""
-
-    pull: TablePull
-    places: Tensor  # shaped like the ids; padding points one past the last row
-    padded: bool
 
 
 class Fetched(NamedTuple):
@@ -48,54 +40,8 @@ class Fetched(NamedTuple):
 fetched: ContextVar[Fetched | None] = ContextVar("fetched", default=None)
 
 
-class _Pulled(torch.autograd.Function):
-    """Joins pulled rows to the graph, through a scalar that stands for the table."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, layer: "StoreLayer", lookup: Lookup, rows: Array
-    ) -> Tensor:
-        ctx.layer, ctx.ids = layer, lookup.pull.ids
-        moved = devices.upload(tensors.to_tensor(rows), lookup.places.device)
-        # Gradients of repeated ids are summed in float32 even where the rows are bfloat16.
-        return moved.to(torch.float64 if rows.itemsize == 8 else torch.float32)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        ctx.layer._receive(ctx.ids, tensors.to_array(devices.download(grad)))
-        return None, None, None, None
-
-
-class _Summed(torch.autograd.Function):
-    """`_Pulled` and a sum over each `group` of places in one node, on the CPU."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, layer: "StoreLayer", lookup: Lookup, rows: Array, group: int
-    ) -> Tensor:
-        ctx.layer, ctx.lookup, ctx.group = layer, lookup, group
-        rows = widen(rows) if rows.dtype == np.uint16 else rows
-        if lookup.padded:
-            rows = np.pad(rows, ((0, 1), (0, 0)))
-        places = lookup.places.numpy().reshape(-1)
-        dtype = torch.float64 if rows.itemsize == 8 else torch.float32
-        output = torch.empty(len(places) // group, rows.shape[1], dtype=dtype, device="cpu")
-        kernels.gather_rows(rows, places, group, output.numpy(), layer._threads())
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        (_, ids, _), places, padded = ctx.lookup
-        targets = places.numpy().reshape(-1)
-        rows, threads = tensors.to_array(grad), ctx.layer._threads()
-        sums = kernels.sum_rows(rows, targets, len(ids) + padded, ctx.group, threads)
-        ctx.layer._receive(ids, sums[: len(ids)])
-        return None, None, None, None, None
-
-
-class StoreLayer(TableModule):
+class StoreLayer(StandInModule):
+    _anchor: Anchor
     _like: Tensor
 
     def __init__(self, table: Table, padding_idx: int | None, persistent: bool = False) -> None:
@@ -104,9 +50,9 @@ class StoreLayer(TableModule):
             padding_idx = integer(padding_idx, "padding_idx", -(2**63), 2**64 - 1)
             padding_idx = tensors.id_array(padding_idx).item()
         self.padding_idx = padding_idx
-        self._anchor = torch.zeros((), device="cpu", requires_grad=not table._client.read_only)
-        self._pending: list[tuple[Array, Array]] = []
-        self._watch = StepWatch()
+        # Past `nn.Module`, which would list it among the parameters.
+        vars(self)["_anchor"] = Anchor(torch.zeros((), device="cpu"), not table._client.read_only)
+        self._pending = Pending()
         # Empty, but `module.to(dtype)` changes it, and so the dtype of the output.
         self.register_buffer("_like", torch.empty(0, dtype=table.dtype), persistent=False)
 
@@ -116,15 +62,22 @@ class StoreLayer(TableModule):
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         self._anchor.requires_grad_(requires_grad)
+        if (stand_in := self._stand_in) is not None:
+            stand_in.times_switched_off = 0
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
-        self._watch.zeroed()
 
-    def _receive(self, ids: Array, grads: Array) -> None:
-        self._pending.append((ids, grads))
-        self._watch.backward()
+    def _live_anchor(self) -> Tensor:
+        stand_in = self._stand_in
+        if (
+            stand_in is not None
+            and self._anchor.requires_grad
+            and stand_in.is_frozen(self.table.name)
+        ):
+            return self._anchor.detach()
+        return self._anchor
 
     def _threads(self) -> int:
         """With remote shards one, since idle threads spin on the cores that gRPC needs."""
@@ -142,9 +95,9 @@ class StoreLayer(TableModule):
             distinct = np.delete(distinct, place)
             places = np.where(places == place, len(distinct), places - (places > place))
         # Only a call that can train rows stores them, since new rows may evict trained ones.
-        trains = self.training and self._anchor.requires_grad and torch.is_grad_enabled()
+        trains = self.training and torch.is_grad_enabled() and self._live_anchor().requires_grad
         if trains:
-            self._watch.forward(self.table.name, self.table._pushes)
+            self._pending.watch.forward(self.table.name, self.table._pushes)
         pull = TablePull(self.table._settings, distinct, trains)
         shaped = torch.from_numpy(places).view(array.shape)
         return Lookup(pull, devices.upload(shaped, ids.device), padded)
@@ -152,13 +105,14 @@ class StoreLayer(TableModule):
     def _sums(self, lookup: Lookup, pulled: Array | None, group: int) -> Tensor:
         if pulled is None:
             (pulled,) = self.table._client.pull([lookup.pull], writable=False)
-        sums: Tensor = _Summed.apply(self._anchor, self, lookup, pulled, group)
+        anchor, threads = self._live_anchor(), self._threads()
+        sums: Tensor = Summed.apply(anchor, self._pending, lookup, pulled, group, threads)
         return sums
 
     def _rows(self, lookup: Lookup, pulled: Array | None) -> Tensor:
         if pulled is None:
             (pulled,) = self.table._client.pull([lookup.pull])
-        rows: Tensor = _Pulled.apply(self._anchor, self, lookup, pulled)
+        rows: Tensor = Pulled.apply(self._live_anchor(), self._pending, lookup, pulled)
         return functional.pad(rows, (0, 0, 0, 1)) if lookup.padded else rows
 
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:

@@ -1,7 +1,5 @@
 """Notices a layer that keeps getting gradients which no step applies."""
 
-from typing import Any
-
 from param_store._base.errors import warn
 
 _PASSES_WITHOUT_OPTIMIZER = 3  # a trial pass or two may come before the optimizer is made
@@ -16,9 +14,6 @@ class StepWatch:
         self._reached = self._told_untrained = self._told_held = False
         self._passes = self._pushes = 0
         self._dropped = 0  # the first of those passes, whose gradients are gone
-
-    def __deepcopy__(self, memo: Any) -> "StepWatch":
-        return StepWatch()  # the original's optimizer does not step the copy
 
     def backward(self) -> None:
         self._reached = True

@@ -1,0 +1,57 @@
+"""What the layers and their optimizer need of torch's private names."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+
+_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
+
+# `torch.compiler.disable`, without importing Dynamo until the first call.
+never_compiled = _disable_dynamo
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. The engine holds `callback` until that pass is over."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def break_graph_if_inspected(why: str) -> None:
+    """For code that Dynamo runs, and does not trace, as it takes a tensor into a graph."""
+    if torch._guards.TracingContext.try_get() is not None:
+        raise torch._dynamo.exc.Unsupported(why)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def state_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """What `register_<kind>_hook` was given, for a `kind` such as "state_dict_pre"."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def _frames_in(*modules: str) -> Iterator[FrameType]:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
+
+
+def is_clipping_or_unscaling() -> bool:
+    return any(_frames_in("torch.nn.utils.clip_grad", "torch.amp.grad_scaler"))
+
+
+def distributed_checkpoint_call() -> FrameType | None:
+    """The frame of `get_state_dict` or one of its kin, if this thread is inside one."""
+    return [None, *_frames_in(_CHECKPOINT)][-1]
+
+
+def is_setting_model_state() -> bool:
+    """Whether `set_state_dict` or one of its kin is loading a model on this thread."""
+    return any(
+        frame.f_code.co_name == "_load_model_state_dict" for frame in _frames_in(_CHECKPOINT)
+    )
