@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from param_store._base.errors import warn
 from param_store._base.optimizers import RowOptimizer
 from param_store._base.settings import Settings
+from param_store._connection import snapshots
 from param_store._connection.client import Client
 from param_store._torch import tensors
 from param_store._torch.handles import Table
 from param_store._torch.table_module import TableModule
+from spec_core.checks import flag
 
 _Ours = TypeVar("_Ours", bound=TableModule)
 _Theirs = TypeVar("_Theirs", nn.Embedding, nn.EmbeddingBag)
@@ -49,8 +52,7 @@ def from_torch(
         raise TypeError(f"layer must be an nn.{kind.__name__}, got {type(layer).__name__}")
     if isinstance(store, Table) or not isinstance(getattr(store, "_client", None), Client):
         raise TypeError(f"store must come from param_store.connect(), got {store!r}")
-    if not isinstance(persistent, bool):
-        raise TypeError(f"persistent must be a bool, got {persistent!r}")
+    flag(persistent, "persistent")  # before a table is made
     if lacking := list(_unsupported(layer, kind)):
         raise ValueError(
             f"layer has {' and '.join(lacking)}, which param_store's {ours.__name__} lacks"
@@ -58,9 +60,8 @@ def from_torch(
     weight = layer.weight.detach()
     table = _table_of(weight, store, name, optimizer)
     made = ours(table, persistent=persistent, **_options(layer, kind))
-    if kind is nn.Embedding and layer.padding_idx is not None and not weight.is_meta:
-        row = weight[layer.padding_idx]
-        made.padding_row = row.clone() if row.any() else None
+    if not weight.is_meta:
+        made._keep_padding_row(weight)
     if not layer.weight.requires_grad:
         made.requires_grad_(False)
     return made.to(weight.device, weight.dtype).train(layer.training)
@@ -106,17 +107,18 @@ def _table_of(weight: Tensor, store: HasClient, name: str, optimizer: RowOptimiz
     if optimizer is not None:
         given["optimizer"] = optimizer
     client, settings = store._client, Settings(name, **given)
-    client.refresh(name)
-    if name not in client.settings:
+    if name not in client.refresh(name)["tables"]:
         if weight.is_meta:
             raise ValueError(f"layer is on the meta device, so it has no rows for table {name!r}")
-        if not weight.isfinite().all():
-            raise ValueError("layer's weight must be finite, got NaN or infinity")
         rows = tensors.row_array(weight, weight.shape, settings.dtype, "layer")
-        client.define(settings)
-        client.assign(settings, np.arange(len(rows), dtype=np.int64), rows)
+        snapshots.create(client, settings, np.arange(len(rows), dtype=np.int64), rows)
     table = store.table(name)
     table._settings.require_same(dataclasses.replace(table._settings, **given))
+    if len(weight) and not len(table) and not table.step:
+        warn(
+            f"table {name!r} already exists, so it did not take the layer's weight, though it is "
+            "empty; let from_torch make the table, or call store.drop() first"
+        )
     return table
 
 
@@ -132,7 +134,8 @@ def to_torch(layer: Any, kind: type[_Theirs], ids: Any) -> _Theirs:
             f"row, got it {len(padding)} times"
         )
     options["padding_idx"] = int(padding[0]) if len(padding) else None
-    weight = layer.table.pull(array, create=False).to(layer._like.device, layer._like.dtype)
-    weight[padding] = 0 if layer.padding_row is None else layer.padding_row
+    device = "cpu" if layer._like.is_meta else layer._like.device
+    weight = layer.table.pull(array, create=False).to(device, layer._like.dtype)
+    weight[padding] = 0 if layer.padding_row is None else layer.padding_row.to(weight)
     made: _Theirs = kind(len(array), layer.table.dim, _weight=weight, **options)
     return made.requires_grad_(layer._anchor.requires_grad).train(layer.training)

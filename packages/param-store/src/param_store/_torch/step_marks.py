@@ -1,12 +1,20 @@
 """The step that a table was at when a state without its rows was taken, and the check at load."""
 
+import math
+import time
+import weakref
 from typing import Any
 
 from param_store._base.errors import warn
+from param_store._connection.client import Client
 from param_store._protocol import requests
 from param_store._torch.handles import Table
 
 KEY = "table_step_v1"
+
+# A store that did not answer is left alone for a while, or each of a model's tables would wait.
+_REST_S = 5.0
+_silent_at: "weakref.WeakKeyDictionary[Client, float]" = weakref.WeakKeyDictionary()
 
 
 def mark(table: Table) -> dict[str, int]:
@@ -30,9 +38,14 @@ def check(table: Table, found: Any) -> None:
 def step_of(table: Table) -> int | None:
     """The rest of a model can be saved and loaded, and soon, whatever has become of its store."""
     client, name = table._client, table.name
+    if time.monotonic() < _silent_at.get(client, -math.inf) + _REST_S:
+        return None
     try:
         replies = client.call(client.to_all(requests.Describe(name)), watch=False, brief=True)
-    except (ValueError, OSError, RuntimeError):
+    except ConnectionError:
+        _silent_at[client] = time.monotonic()
+        return None
+    except (ValueError, OSError, RuntimeError):  # closed, forked, or called by a signal handler
         return None
     shards = [reply.header["tables"] for reply in replies.values()]
     return max((int(tables[name]["step"]) for tables in shards if name in tables), default=None)
