@@ -392,3 +392,36 @@ def test_other_bad_arguments():
         ensemble.get_submodule("0")(randn(4, 5))
     with pytest.raises(TypeError, match="got slice"):
         Ensemble([zoo.Custom(lambda m, x: slice(x))] * 2)(randn(4))
+
+
+class Tempered(nn.Module):
+    temperature = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.b(self.a(x).tanh()) / self.temperature
+
+
+def test_a_default_in_the_class_is_a_setting_too():
+    ensemble, x = Ensemble(Tempered() for _ in range(3)), torch.randn(5, 8)
+    before = ensemble(x)
+    assert ensemble.temperature == 1
+    ensemble.temperature = 0.1
+    torch.testing.assert_close(ensemble(x), 10 * before)
+    assert (ensemble.member(1).temperature, Tempered.temperature) == (0.1, 1)
+
+
+def test_a_full_backward_hook_on_a_layer_runs_for_each_member():
+    ensemble, x, shapes = Ensemble(Tempered() for _ in range(3)), torch.randn(5, 8), []
+    ensemble(x)
+    ensemble.b.register_full_backward_hook(lambda _, inner, outer: shapes.append(inner[0].shape))
+    ensemble(x).sum().backward()
+    assert shapes == [(5, 8)] * 3
+
+
+def test_setting_a_layers_forward_warns():
+    with pytest.warns(RuntimeWarning, match="will not call a forward"):
+        Ensemble([Tempered()]).a.forward = torch.tanh

@@ -140,3 +140,26 @@ def test_an_undone_call_spares_the_graph_of_an_earlier_one():
     sum(model(x).tanh().mean() / 3 for x in crops for model in models).backward()
     expected = torch.stack([model[1].bias.grad for model in models])
     torch.testing.assert_close(ensemble.get_parameter("1.bias").grad, expected)
+
+
+@pytest.mark.parametrize("called_again", [False, True])
+def test_only_a_saved_parameter_must_stay_between_the_passes(called_again):
+    def write(model, x):
+        pass
+
+    models = [Writing(write) for _ in range(3)]
+    ensemble, x = Ensemble(models), torch.randn(8, 3, 32, 32)
+
+    def backward_after_changing(name):
+        y = ensemble(x)
+        assert ensemble.plan()[0].reason == REASON
+        with torch.no_grad():
+            ensemble.get_parameter(name).add_(1)
+        if called_again:
+            ensemble(x)
+        y.mean().backward()
+
+    backward_after_changing("b.bias")
+    torch.testing.assert_close(ensemble.get_parameter("b.bias").grad, torch.full((3, 16), 1 / 48))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        backward_after_changing("b.weight")

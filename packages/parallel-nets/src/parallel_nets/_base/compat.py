@@ -25,6 +25,7 @@ HOOK_OPTIONS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+BACKWARD_HOOK_KIND = "_is_full_backward_hook"
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 TENSOR_MARKS = ("_is_param", "_dynamo_static_input_type")  # what torch sets on a model's tensors

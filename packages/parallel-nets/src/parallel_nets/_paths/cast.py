@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from parallel_nets._base import compat
+from parallel_nets._base.arguments import leaves
 from parallel_nets._base.contents import Contents
 from parallel_nets._paths.lasting_slices import LastingSlices, can_last
 from parallel_nets._paths.loop_tensors import Slices
@@ -67,6 +68,9 @@ class Cast:
 
     def keep(self, layer: BaseLayer) -> None:
         """After `finish`, once the attributes that changed have been stored."""
+
+    def check_saved_only(self, output: Any) -> None:
+        """Lets a backward from `output` pass an updated parameter whose value it does not need."""
 
 
 class LastingCast(Cast):
@@ -131,6 +135,12 @@ class LastingCast(Cast):
                 return
             self._own = Contents(_own_values(self.layers))
         _KEPT.setdefault(layer, {})[self._occasion] = self
+
+    def check_saved_only(self, output: Any) -> None:
+        outdate = self.slices.outdate_graphs
+        for leaf in leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(lambda _: outdate())
 
 
 def kept_cast(layer: BaseLayer, members: Members, method: str) -> Cast | None:

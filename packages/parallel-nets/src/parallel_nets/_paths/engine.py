@@ -122,7 +122,7 @@ class Engine:
         while not (self._unbatchable or id(root) in found.looped or static_reason(root)):
             way = self._loop_choice.way(key, members, args, kwargs)
             if way.loops:
-                return run_loop(root, members, size, args, kwargs, method=method)
+                return run_loop(root, members, size, args, kwargs, method=method, is_chosen=True)
             attempt = Attempt(root, members, size, found, self._state, self._blocks)
             try:
                 output = way.run(attempt.run, args, kwargs, method, first=known is None)

@@ -94,10 +94,10 @@ class LastingSlices(Slices):
         if self._differentiates:
             if not all(map(operator.is_, map(vars, self._weights), self._dicts)):
                 return False
-            self._outdate_graphs()
+            self.outdate_graphs()
         return True
 
-    def _outdate_graphs(self) -> None:
+    def outdate_graphs(self) -> None:
         """Slices count their own changes, so they are told of those to the whole."""
         versions = list(map(compat.version, self._weights))
         if versions == self._weight_versions:

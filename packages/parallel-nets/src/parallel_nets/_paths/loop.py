@@ -37,11 +37,13 @@ def run_loop(
     *,
     exact_layouts: bool = False,
     method: str = "",
+    is_chosen: bool = False,
 ) -> Any:
     """The outputs of `method`, or of a plain call, with a leading member axis.
 
     `size` is the whole ensemble's, or None inside batched code, where attributes may not change.
-    With `exact_layouts`, each tensor lies in memory as a lone member's does.
+    With `exact_layouts`, each tensor lies in memory as a lone member's does. A loop that
+    `is_chosen` over a batched call allows the same updates between the passes as that would.
     """
     cast = _cast_for(layer, members, size, (args, kwargs), exact_layouts, method)
     slices, inputs = cast.slices, Inputs(members, cast.exact_layouts)
@@ -76,6 +78,8 @@ def run_loop(
         shared.join_caches()
     if finished:
         cast.keep(layer)
+        if is_chosen:
+            cast.check_saved_only(output)
     else:
         _keep_buffers(runs, slices, members, size)
     return output

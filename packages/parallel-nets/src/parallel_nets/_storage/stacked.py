@@ -6,6 +6,8 @@ and buffers under their own names with a leading member axis, which is all there
 that real modules can be made again.
 """
 
+import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -17,6 +19,11 @@ from parallel_nets._storage import attributes, sparse
 from parallel_nets._storage.blueprint import BaseLayer, Blueprint, is_stacked
 from parallel_nets._storage.blueprint import Unset as Unset  # pickles look for it here
 from parallel_nets._storage.train_eval import switch
+
+_FORWARD_SET = (
+    "the members will not call a forward that is set on a stacked layer; register a hook on it, or "
+    "change the members before making the ensemble"
+)
 
 
 class StackedLayer(BaseLayer):
@@ -31,21 +38,40 @@ class StackedLayer(BaseLayer):
                 raise AttributeError(
                     f"each member has its own {name!r}; read it through member(i)"
                 ) from None
+            if blueprint is not None and self._is_class_setting(name):
+                return getattr(blueprint.kind, name)
             if blueprint is None or name not in blueprint.settings:
                 raise
             return blueprint.settings[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         blueprint = self.__dict__.get("_blueprint")
+        if blueprint is not None and is_stacked(self):
+            if name == "forward":
+                warnings.warn(_FORWARD_SET, RuntimeWarning, stacklevel=2)
+            elif name == compat.BACKWARD_HOOK_KIND:
+                blueprint.outdate_plans()
+                blueprint.settings[name] = value
         if blueprint is not None and name not in self.__dict__:
             blueprint.outdate_plans()
-            if name in blueprint.settings or name in blueprint.own:
+            is_plain = not isinstance(value, nn.Module) and self._is_class_setting(name)
+            if name in blueprint.settings or name in blueprint.own or is_plain:
                 if isinstance(value, Tensor):
                     raise TypeError(f"{name} is a plain attribute and cannot be given a tensor")
                 blueprint.own.pop(name, None)
                 blueprint.settings[name] = value
                 return
         super().__setattr__(name, value)
+
+    def _is_class_setting(self, name: str) -> bool:
+        """Whether the members have a default in their class, and no value of their own."""
+        blueprint = self._blueprint
+        if name.startswith("__") or name in blueprint.settings or hasattr(type(self), name):
+            return False
+        if any(name in held for held in (self._parameters, self._buffers, self._modules)):
+            return False
+        default = inspect.getattr_static(blueprint.kind, name, Unset)
+        return default is not Unset and not hasattr(type(default), "__get__")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
