@@ -163,3 +163,52 @@ def test_only_a_saved_parameter_must_stay_between_the_passes(called_again):
     torch.testing.assert_close(ensemble.get_parameter("b.bias").grad, torch.full((3, 16), 1 / 48))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         backward_after_changing("b.weight")
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.temperature, self.last = nn.Conv2d(3, 32, 3), 1.0, None
+
+    def forward(self, x):
+        self.last = self.conv(x).mean((2, 3)) / self.temperature
+        return self.last
+
+
+def test_the_choice_outlasts_settings_and_serves_subsets_and_ignored_attributes(monkeypatch):
+    models, x = [Remembering() for _ in range(4)], torch.randn(16, 3, 32, 32)
+    ensemble, expected = Ensemble(models, ignore=("last",)), [model(x) for model in models]
+    for call, order in ((ensemble, [0, 1, 2, 3]), (ensemble.subset([3, 1]), [3, 1])):
+        torch.testing.assert_close(call(x), torch.stack([expected[i] for i in order], 1))
+        assert ensemble.plan()[0].reason == REASON
+    monkeypatch.delattr("parallel_nets._paths.engine.Attempt")
+    ensemble.temperature = 2.0
+    ensemble(x)
+    torch.testing.assert_close(ensemble.member(2).last, expected[2] / 2)
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (lambda: [nn.Linear(8, 9), nn.GELU(), nn.Linear(9, 8)], [(2, k, 8) for k in range(1, 99)]),
+        (lambda: [nn.Conv2d(3, 16, 3), nn.GroupNorm(2, 16)], [(16, 3, 48, 48)] * 2),
+        (lambda: [nn.Linear(8, 8), nn.Tanh(), Gate()], [(4, 8)] * 2),
+    ],
+    ids=["many traces", "chosen loop", "looped layer"],
+)
+def test_a_checkpoint_takes_one_path_twice(make, shapes):
+    models = [nn.Sequential(*make(), nn.Dropout(0)) for _ in range(3)]
+    ensemble = Ensemble(models)
+    for shape in shapes:
+        x = torch.randn(shape, requires_grad=True)
+        y = checkpoint(ensemble, x, use_reentrant=False)
+        if len(shapes) == 2:
+            list(ensemble.children())[-1].p = 0
+        (expected,) = torch.autograd.grad(sum(model(x).sin().sum() for model in models), x)
+        (found,) = torch.autograd.grad(y.sin().sum(), x)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -216,6 +216,12 @@ def gradients_asked_for(node: Any) -> tuple[bool, ...]:
     return tuple([is_asked_for(earlier) for earlier, _ in node.next_functions])
 
 
+def in_checkpoint() -> bool:
+    """Whether torch's checkpointing is counting the tensors that get saved."""
+    hooks = None if why_not_batched() else saved_tensor_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+
+
 def without_tracers() -> contextlib.AbstractContextManager[Any]:
     """A block in which operations on real tensors run, and are not recorded."""
     disable = _find("utils._python_dispatch._disable_current_modes", None)

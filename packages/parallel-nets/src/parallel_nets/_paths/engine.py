@@ -5,6 +5,7 @@ call starts again, until at worst the whole model loops. That is remembered only
 succeeded, so a bad input, which fails in the loop too, leaves no mark.
 """
 
+import contextlib
 import warnings
 import weakref
 from collections.abc import Callable
@@ -35,6 +36,7 @@ from parallel_nets._storage.selection import Members
 from parallel_nets._storage.stacked import StackedLayer
 
 _CHAIN_LAYOUTS = (torch.strided, torch.sparse_coo)
+_AS_IT_IS = contextlib.nullcontext()
 _HOOK_ADDED = (
     "forward leaves a new hook on one of its layers. Hooks are stored once, so each member's will "
     "run for all of them; register it in __init__, or remove it before forward returns"
@@ -53,6 +55,7 @@ class Engine:
         self._edition = ""
         self._root_id = 0
         self._findings: dict[tuple[bool, str], Findings] = {}  # by training flag and method
+        self._loop_choice = LoopChoice()
         self._warned: set[tuple[bool, str]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +67,7 @@ class Engine:
         weak_root: Any = weakref.proxy(root)  # the root holds the engine
         self._layers: list[BaseLayer] = [weak_root, *[layer for _, layer in walk(root)][1:]]
         self.edits.follow(self._layers)
-        self._loop_choice = LoopChoice(self._layers)
+        self._loop_choice.follow(self._layers)
         self._programs, self._blocks = Programs(), NativeBlocks(root, self._layers[1:])
         self._unbatchable = compat.why_not_batched()
         self._state = list(attributes.shared_state(self._layers))
@@ -124,8 +127,13 @@ class Engine:
             if way.loops:
                 return run_loop(root, members, size, args, kwargs, method=method, is_chosen=True)
             attempt = Attempt(root, members, size, found, self._state, self._blocks)
+            # A checkpoint would count what an undone attempt has saved, so one that may well be
+            # undone is kept from it, and then made again.
+            is_unsure = not (way.is_settled and self._findings.get(key) is found)
+            is_rehearsal = is_unsure and not members.compiled and compat.in_checkpoint()
             try:
-                output = way.run(attempt.run, args, kwargs, method, first=known is None)
+                with _saving_plainly() if is_rehearsal else _AS_IT_IS:
+                    output = way.run(attempt.run, args, kwargs, method, first=known is None)
             except compat.unrelated_errors():
                 raise
             except WritesToInput:
@@ -146,8 +154,7 @@ class Engine:
             else:
                 found.notes.update(attempt.notes)
                 self._findings[key] = found
-                way.loops &= not attempt.has_stored  # which cannot be undone
-                if not way.loops:
+                if not (way.loops or is_rehearsal):
                     attempt.confirm()
                     return output
                 del output
@@ -201,6 +208,10 @@ class Root(StackedLayer):
     _mark_rows: Callable[..., Any]
     _compute: Callable[..., Any]
     _run: Callable[..., Any]
+
+
+def _saving_plainly() -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
 
 
 def _reason(error: Exception) -> str:

@@ -32,6 +32,10 @@ class Way:
     def __init__(self, decide: Callable[[Workload], bool] | None = None) -> None:
         self._decide, self.loops = decide, False
 
+    @property
+    def is_settled(self) -> bool:
+        return self._decide is None
+
     def run(self, batched: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The result of `batched`, which is to be undone if this `loops` afterwards."""
         decide = self._decide
@@ -51,25 +55,31 @@ _BATCHED = Way()
 
 
 class LoopChoice:
-    """What is known about the ensemble of `layers`, until one of them is edited."""
+    """What is known about one ensemble. It outlasts edits to settings, which may come each step."""
 
-    def __init__(self, layers: Sequence[BaseLayer]) -> None:
-        self._layers = layers
-        self._ways: dict[tuple[Key, int, int], Way] = {}  # by n and by the inputs' magnitude too
+    def __init__(self) -> None:
+        self._layers: Sequence[BaseLayer] = ()
+        self._ways: dict[tuple[Key, int, bool, int], Way] = {}  # see `way`
         self._latest: dict[Key, Way] = {}
         self._always_batched: set[Key] = set()
+        self._makeup: Any = None
+
+    def follow(self, layers: Sequence[BaseLayer]) -> None:
+        """After an edit. The first of `layers` is the root."""
+        makeup = list(map(id, layers[1:])), any(map(_asks_for_batching, layers))
+        if makeup != self._makeup:
+            self._ways, self._latest, self._always_batched = {}, {}, set()
+        self._layers, self._makeup = layers, makeup
 
     def way(self, key: Key, members: Members, args: Any, kwargs: dict[str, Any]) -> Way:
         if key in self._always_batched:
             return _BATCHED
-        way = _BATCHED
-        if is_plain_call(members):
-            size = key, members.n, _elements(args, kwargs).bit_length()
-            if size not in self._ways:
-                # A checkpoint would count the tensors that an undone call has saved.
-                may_undo = compat.saved_tensor_hooks(False) is None
-                self._ways[size] = self._undecided(key, members.n) if may_undo else _BATCHED
-            way = self._ways[size]
+        way, is_whole = _BATCHED, is_plain_call(members)
+        if is_whole or (compat.runs_plainly() and not members.compiled):
+            size = key, members.n, is_whole, _elements(args, kwargs).bit_length()
+            if size[-1] and size not in self._ways:
+                self._ways[size] = self._undecided(key, members.n, is_whole)
+            way = self._ways.get(size, _BATCHED)
         self._latest[key] = way
         return way
 
@@ -77,23 +87,25 @@ class LoopChoice:
         """For `plan()`: why the latest call looped, if that was chosen here."""
         return REASON if self._latest.get(key, _BATCHED).loops else None
 
-    def _undecided(self, key: Key, n: int) -> Way:
+    def _undecided(self, key: Key, n: int, is_whole: bool) -> Way:
         layers, always_batched = list(self._layers), self._always_batched
 
         def decide(workload: Workload) -> bool:
             if not workload.may_lose or any(map(_asks_for_batching, layers)):
                 always_batched.add(key)
                 return False
-            return workload.favours_loop(n, 1 if can_be_kept(layers) else _HANDICAP_OF_NEW_MODULES)
+            is_kept = is_whole and can_be_kept(layers)
+            return workload.favours_loop(n, 1 if is_kept else _HANDICAP_OF_NEW_MODULES)
 
         return Way(decide)
 
 
 def _elements(args: Any, kwargs: dict[str, Any]) -> int:
+    """Of the arguments that are on the CPU."""
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-        return args[0].numel()
+        return args[0].numel() * args[0].is_cpu
     given = (leaf.tensor if isinstance(leaf, Stack) else leaf for leaf in leaves((args, kwargs)))
-    return sum(leaf.numel() for leaf in given if isinstance(leaf, Tensor))
+    return sum(leaf.numel() for leaf in given if isinstance(leaf, Tensor) and leaf.is_cpu)
 
 
 def _asks_for_batching(layer: BaseLayer) -> bool:

@@ -76,7 +76,7 @@ class Attempt:
         self._real: RealModules | None = None
         self._blamed: BaseLayer | None = None
         self._has_tags = False
-        self.has_stored = False  # anything in ignored attributes
+        self._stores: list[Callable[[], None]] = []
         self.notes: dict[int, str] = {}  # by layer id: what was called once for each member
 
     def run(self, args: Any, kwargs: dict[str, Any], method: str, *, first: bool) -> Any:
@@ -118,15 +118,15 @@ class Attempt:
             if any(tensor is p for tensor, *_ in mode.undo for p in mode.parameters):
                 self._members.may_have_written = True
             output = map_outputs(self._result, output)
-            for write in writes:
-                write()
-            self.has_stored = bool(writes)
+            self._stores = writes
             return output
         finally:
             compat.leave_vmap()
 
     def confirm(self) -> None:
         """Call it once the attempt will not be undone."""
+        for store in self._stores:
+            store()
         if self._inputs is not None:
             self._inputs.write_back()
 
@@ -172,7 +172,7 @@ class Attempt:
         self._generators.settle()
         for _, module in self._real.pairs if self._real else ():
             module.__dict__.pop(compat.CALL_OVERRIDE, None)
-        self._real = None
+        self._real, self._stores = None, []
 
     def wanted(self) -> set[Path]:
         """The withheld objects that the code used, and that another attempt could open."""

@@ -89,9 +89,10 @@ class Programs:
     def _trace(
         self, key: Any, layer: BaseLayer, method: str, call: Any, tensors: Any, shapes: Any
     ) -> _Entry:
-        if self._credit < _CALLS_PER_TRACE:
+        if self._credit >= _CALLS_PER_TRACE:
+            self._credit -= _CALLS_PER_TRACE
+        elif not compat.in_checkpoint():  # whose two runs must take the same path
             return _Entry(Guards(), None)
-        self._credit -= _CALLS_PER_TRACE
         guards, graph, given = Guards(), Graph(), list(map(tuple, shapes))
         distinct = [
             Symbol(Value(graph, given[k], k)) if x.dtype is torch.float32 else StandIn(x.dtype)
