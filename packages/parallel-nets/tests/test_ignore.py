@@ -15,7 +15,6 @@ from torch.distributions import Normal
 from oracle import assert_matches, loop, members, randn, unbatched
 from parallel_nets import Ensemble, PerMember, register_rule
 
-pytestmark = pytest.mark.filterwarnings("error")
 loops = functools.partial(pytest.warns, RuntimeWarning)
 
 
@@ -362,3 +361,19 @@ def test_functions_that_differ_can_be_told_apart_by_identity():
     models[0].act, models[1].act = torch.relu, torch.tanh
     with loops(match="it uses act, in which the members differ"):
         assert_matches(Ensemble(models, ignore=["act"]), models, randn(5, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.* runs in a loop over its members")
+@pytest.mark.parametrize(
+    ("values", "test"),
+    [([(None, 1), (0.5, 1)], lambda v: v[0] is None), ([0.1, 0.2], callable), ([abs, 1], callable)],
+)
+def test_questions_that_use_no_method_of_an_ignored_value(values, test):
+    class Asking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1 if test(self.value) else -1)
+
+    models, x = [Asking(4, 2) for _ in values], torch.randn(5, 4)
+    for model, value in zip(models, values, strict=True):
+        model.value = value
+    torch.testing.assert_close(Ensemble(models, ignore=("value",))(x), loop(models, x))

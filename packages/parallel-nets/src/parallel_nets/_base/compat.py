@@ -219,7 +219,7 @@ def gradients_asked_for(node: Any) -> tuple[bool, ...]:
 def in_checkpoint() -> bool:
     """Whether torch's checkpointing is counting the tensors that get saved."""
     hooks = None if why_not_batched() else saved_tensor_hooks(False)
-    return bool(hooks) and getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+    return getattr(hooks and hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
 
 
 def without_tracers() -> contextlib.AbstractContextManager[Any]:

@@ -21,7 +21,12 @@ from parallel_nets._base.compare import Comparison
 from parallel_nets._base.outputs import Walk
 from parallel_nets._base.snapshot import is_unchanged
 from parallel_nets._paths.batched.function_mode import BatchMode, Changed, Unbatchable
-from parallel_nets._paths.batched.withheld import Withheld, guard_reads, needs_guard
+from parallel_nets._paths.batched.withheld import (
+    Withheld,
+    WithheldCallable,
+    guard_reads,
+    needs_guard,
+)
 from parallel_nets._storage.blueprint import Unset
 from parallel_nets._storage.selection import Members
 
@@ -60,7 +65,7 @@ class OwnValues:
             mode.failure = Unbatchable(reason)
             raise mode.failure
 
-        return Withheld(values, refuse)
+        return (WithheldCallable if any(map(callable, values)) else Withheld)(values, refuse)
 
     def guard(self, owners: Iterable[Any]) -> None:
         """Makes even reading a field a use, where `is None` could tell the members apart."""
@@ -121,7 +126,8 @@ class OwnValues:
     def _open(self, path: Path, values: list[Any]) -> Any:
         kind, items = type(values[0]), (*path, "item")
         if kind is tuple:
-            return tuple(self._value(items, list(row)) for row in zip(*values, strict=True))
+            parts = tuple(self._value(items, list(row)) for row in zip(*values, strict=True))
+            return self._unless_told_apart(parts, path, values)
         made: Any = kind() if kind in (dict, list, SimpleNamespace) else object.__new__(kind)
         self._given[tuple(map(id, values))] = made, values  # its fields may lead back to it
         now, *originals = (x if kind in (dict, list) else vars(x) for x in (made, *values))
@@ -132,12 +138,18 @@ class OwnValues:
                 row = [held.get(key, Unset) for held in originals]
                 now[key] = self._value(items if kind is dict else (*path, key), row)
         if kind in (dict, list):
-            if any(id(x) in self._guarded for x in objects.parts(now)):
-                return self.withhold(values, f"it uses {'.'.join(path)}, whose items differ")
+            if (given := self._unless_told_apart(now, path, values)) is not now:
+                return given
         else:
             self.guard([made])
         self._opened.append(_Opened(path[0], now, now.copy(), originals))
         return made
+
+    def _unless_told_apart(self, container: Any, path: Path, values: list[Any]) -> Any:
+        """Reading an item cannot be guarded, as reading a field can."""
+        if any(id(x) in self._guarded for x in objects.parts(container)):
+            return self.withhold(values, f"it uses {'.'.join(path)}, whose items differ")
+        return container
 
     def edited(self) -> list[_Opened]:
         """The opened objects that the code has edited, which must lie in ignored attributes."""

@@ -9,7 +9,7 @@ from parallel_nets._base import objects
 from parallel_nets._base.snapshot import is_unchanged
 
 _USES = """
-abs add and array bool call contains delattr delitem enter eq float floordiv format ge getitem gt
+abs add and array bool contains delattr delitem enter eq float floordiv format ge getitem gt
 hash index int invert iter le len lt matmul mod mul ne neg next or pow radd repr rfloordiv rmatmul
 rmul rpow rsub rtruediv setattr setitem str sub truediv
 """
@@ -46,6 +46,13 @@ for _name in _USES.split():
     setattr(Withheld, f"__{_name}__", _use)
 
 
+class WithheldCallable(Withheld):
+    """A class apart, so that `callable` tells the truth of the others."""
+
+    __slots__ = ()
+    __call__ = _use
+
+
 def needs_guard(values: list[Any]) -> bool:
     """Whether code might tell these constants apart with `is`, which no stand-in notices."""
     kinds = set(map(type, values))
@@ -66,7 +73,7 @@ class _Guard:
         if owner is None or self._name not in vars(owner):
             raise AttributeError(self._name)
         value = vars(owner)[self._name]
-        return _use(value) if type(value) is Withheld else value
+        return _use(value) if issubclass(type(value), Withheld) else value
 
     def __set__(self, owner: Any, value: Any) -> None:
         vars(owner)[self._name] = value
