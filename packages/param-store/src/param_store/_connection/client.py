@@ -120,8 +120,9 @@ class Client(Session):
         """
         wanted: dict[int, list[requests.Wanted]] = {}
         sources: list[list[tuple[int, int, Array | slice]]] = []
-        size = sum(check_size(pull.settings, len(pull.ids)) for pull in pulls)
+        size = 0
         for settings, ids, create in pulls:
+            size += check_size(settings, len(ids))
             sources.append([])
             for shard, places in self.route(settings, ids).items():
                 if len(part := ids[places]):
@@ -148,14 +149,17 @@ class Client(Session):
             if not distinct:
                 ids, grads = kernels.coalesce(ids, grads)
             check_rows(settings, ids, grads, "gradients")
-            checked = settings.optimizer._with(options)._options()
-            given = {key: checked[key] for key in options}
+            given: dict[str, Any] = {}
+            if options:
+                checked = settings.optimizer._with(options)._options()
+                given = {key: checked[key] for key in options}
             for shard, part in self.split(settings, ids, grads):
                 push = requests.CheckedPush(given, settings.name, *part)
                 actions.setdefault(shard, []).append(push)
         self.change({shard: requests.Change(own) for shard, own in actions.items()})
+        seen = self.seen()
         for table in pushes:
-            self.note_change(table.settings.name)
+            self.changed_at[table.settings.name] = seen
 
     def assign(self, settings: Settings, ids: Array, rows: Array) -> None:
         check_size(settings, len(ids))

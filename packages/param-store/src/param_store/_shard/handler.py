@@ -103,7 +103,7 @@ class Handler:
                 return Message({}, [state.table(op.table).ids()])
             case table_requests.Contains():
                 table = state.table(op.table)
-                state.check_owned(table.settings, op.ids)
+                state.check_ids(table.settings, op.ids, moves_rows=False)
                 return Message({}, [table.contains(op.ids).astype(np.int64)])
             case table_requests.Claim():
                 return Message(self._staging.claim(op))

@@ -29,7 +29,7 @@ def plan(
         match action:
             case requests.Delete():
                 table = _table(state, name)
-                state.check_owned(table.settings, action.ids)
+                state.check_ids(table.settings, action.ids, moves_rows=False)
                 steps += [partial(state.provisional.discard, name), *table.plan_delete(action.ids)]
             case requests.Configure():
                 steps += [*_plan_configure(state, lineage, action), revise]

@@ -38,14 +38,11 @@ class State:
         else:
             self.provisional.discard(name)
 
-    def check_ids(self, settings: Settings, ids: Array) -> None:
-        """For a call that moves the ids' rows."""
-        check_size(settings, ids.size)
-        self.check_owned(settings, ids)
-
-    def check_owned(self, settings: Settings, ids: Array) -> None:
+    def check_ids(self, settings: Settings, ids: Array, *, moves_rows: bool = True) -> None:
         if ids.ndim != 1 or ids.dtype != np.int64:
             raise ValueError(f"ids must be a vector of int64, got {ids.dtype} {list(ids.shape)}")
+        if moves_rows:
+            check_size(settings, len(ids))
         if self.num_shards > 1:
             foreign = ids[settings.shards_of(ids, self.num_shards) != self.shard]
             if len(foreign):

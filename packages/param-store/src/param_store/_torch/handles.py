@@ -27,10 +27,18 @@ class _Handle:
     def __init__(self, client: Client, name: str) -> None:
         self._client, self._name = client, name
         self._drops = client.drops.get(name, 0)
+        self._checked = self._look_up()
         self._pushes = 0  # made through this handle, and so without a StoreOptimizer
 
     @property
     def _settings(self) -> Settings:
+        client = self._client
+        settings = client.settings.get(self._name)
+        if settings is None or settings is not self._checked or client.outdated:
+            settings = self._checked = self._look_up()
+        return settings
+
+    def _look_up(self) -> Settings:
         client, name = self._client, self._name
         if client.drops.get(name, 0) != self._drops:
             raise KeyError(f"the store no longer has this {name!r}, which was dropped")
