@@ -1,7 +1,6 @@
 """A persistent layer's table goes through `state_dict` and comes back whole."""
 
 import copy
-import io
 import json
 import runpy
 from types import SimpleNamespace
@@ -40,24 +39,24 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def through_torch(state):
-    torch.save(state, file := io.BytesIO())
-    file.seek(0)
+def through_torch(state, file):
+    torch.save(state, file)
     return torch.load(file, weights_only=True)
 
 
-def through_safetensors(state):
-    return safetensors.torch.load(safetensors.torch.save(state))
+def through_safetensors(state, file):
+    safetensors.torch.save_file(state, file)
+    return safetensors.torch.load_file(file)
 
 
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)
-def test_training_goes_on_bit_for_bit(optimizer, dtype, through):
+def test_training_goes_on_bit_for_bit(optimizer, dtype, through, tmp_path):
     options = {"dtype": dtype, "admit_after": 2, "max_idle_steps": 3, "max_rows": 20}
     unbroken, resumed = trained(None, optimizer, **options), layer_on(None, optimizer, **options)
     train(resumed.table, range(20, 23), span=90)
-    resumed.load_state_dict(through(unbroken.state_dict()))
+    resumed.load_state_dict(through(unbroken.state_dict(), tmp_path / "state"))
     assert_same(train(resumed.table, range(6, 14)), train(unbroken.table, range(6, 14)))
     assert_same(resumed.state_dict(), unbroken.state_dict())
     assert unbroken.state_dict()["table_counts"][[0, 1, 3]].all()

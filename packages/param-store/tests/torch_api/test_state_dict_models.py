@@ -6,6 +6,7 @@ import io
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -143,6 +144,21 @@ def test_a_model_from_the_meta_device_takes_a_state_by_assignment():
     target.load_state_dict(state, assign=True)
     assert_same(target.to("cpu"), source)
     assert not any(buffer.numel() for buffer in target.buffers())
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_safetensors_saves_and_loads_a_model_that_has_one_optimizer(tmp_path, steps):
+    source, target = model_on(steps=steps), model_on(steps=1)
+    optimizers = [
+        ps.StoreOptimizer(model, dense=torch.optim.SGD(model.parameters(), 0.1))
+        for model in (source, target)
+    ]
+    safetensors.torch.save_model(source, str(tmp_path / "model"))
+    safetensors.torch.load_model(target, tmp_path / "model")
+    for model, optimizer in zip((source, target), optimizers, strict=True):
+        model(IDS).square().sum().backward()
+        optimizer.step()
+    assert_same(target, source)
 
 
 def test_a_hook_may_rename_the_keys():

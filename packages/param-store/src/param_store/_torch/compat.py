@@ -55,3 +55,25 @@ def is_setting_model_state() -> bool:
     return any(
         frame.f_code.co_name == "_load_model_state_dict" for frame in _frames_in(_CHECKPOINT)
     )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The live set of the names that `state_dict` and `load_state_dict` pass over."""
+    return module._non_persistent_buffers_set
+
+
+def state_notes(state: Any) -> dict[str, dict[str, Any]]:
+    """What a state holds about each module beside its tensors. A plain dict has none."""
+    return getattr(state, "_metadata", {})

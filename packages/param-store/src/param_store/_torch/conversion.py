@@ -14,7 +14,7 @@ from param_store._base.optimizers import RowOptimizer
 from param_store._base.settings import Settings
 from param_store._connection import snapshots
 from param_store._connection.client import Client
-from param_store._torch import tensors
+from param_store._torch import compat, tensors
 from param_store._torch.handles import Table
 from param_store._torch.table_module import TableModule
 from spec_core.checks import flag
@@ -82,9 +82,9 @@ def _unsupported(layer: _Theirs, kind: type[_Theirs]) -> Iterator[str]:
     for method in ("forward", "__call__"):
         if method in vars(layer) or getattr(type(layer), method) is not getattr(kind, method):
             yield f"its own {method} ({type(layer).__name__})"
-    if layer._forward_hooks or layer._forward_pre_hooks:
+    if compat.has_forward_hooks(layer):
         yield "forward hooks (pruning and weight_norm add them too)"
-    if layer._backward_hooks or layer._backward_pre_hooks:
+    if compat.has_backward_hooks(layer):
         yield "backward hooks"
     if parametrize.is_parametrized(layer):
         yield "a parametrization"
@@ -97,7 +97,7 @@ def _unsupported(layer: _Theirs, kind: type[_Theirs]) -> Iterator[str]:
         yield f"a weight of type {type(weight).__name__}"
     elif weight.dtype not in _TABLE_DTYPES:
         yield f"dtype {weight.dtype}"
-    elif weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    elif compat.has_gradient_hooks(weight):
         yield "gradient hooks on its weight"
 
 
@@ -137,5 +137,5 @@ def to_torch(layer: Any, kind: type[_Theirs], ids: Any) -> _Theirs:
     device = "cpu" if layer._like.is_meta else layer._like.device
     weight = layer.table.pull(array, create=False).to(device, layer._like.dtype)
     weight[padding] = 0 if layer.padding_row is None else layer.padding_row.to(weight)
-    made: _Theirs = kind(len(array), layer.table.dim, _weight=weight, **options)
+    made: _Theirs = kind.from_pretrained(weight, **options)
     return made.requires_grad_(layer._anchor.requires_grad).train(layer.training)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from param_store._base.errors import warn
 from param_store._connection import snapshots
-from param_store._torch import step_marks, table_entries, table_loading
+from param_store._torch import compat, step_marks, table_entries, table_loading
 from param_store._torch.handles import Table
 from param_store._torch.table_entries import HEADER, KEYS
 from spec_core.checks import flag
@@ -107,7 +107,7 @@ class TableModule(nn.Module):
         header = _headers.get(place := (id(destination), id(client), name))
         if header is not None and any(value is header for value in destination.values()):
             return
-        notes = getattr(destination, "_metadata", {})
+        notes = compat.state_notes(destination)
         own_notes = notes.get(prefix[:-1], {})
         if not self.persistent:
             if mark := step_marks.mark(self.table):
@@ -136,13 +136,13 @@ class TableModule(nn.Module):
         self._prepare_buffers(state_dict.get(prefix + "padding_row"))
         missing: list[str] = []
         unexpected: list[str] = []
-        self._non_persistent_buffers_set.update(KEYS)  # so that torch leaves them to us
+        compat.unsaved_buffers(self).update(KEYS)  # so that torch leaves them to us
         try:  # first, since it runs the hooks by which users rename keys
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
             )
         finally:
-            self._non_persistent_buffers_set.difference_update(KEYS)
+            compat.unsaved_buffers(self).difference_update(KEYS)
 
         entries = _entries(state_dict, prefix)
         progress = _load.progress(self.table, missing_keys)
@@ -162,10 +162,10 @@ class TableModule(nn.Module):
 
     def _prepare_buffers(self, padding_row: Any) -> None:
         """Makes room for a state's padding row, and takes the empty buffers off the meta device."""
-        for name, buffer in self._buffers.items():
-            if buffer is not None and (name in KEYS or not buffer.numel()):
+        for name, buffer in list(self.named_buffers(recurse=False, remove_duplicate=False)):
+            if name in (*KEYS, "_like"):
                 device = "cpu" if buffer.is_meta else buffer.device
-                self._buffers[name] = buffer.new_empty(0, device=device)
+                setattr(self, name, buffer.new_empty(0, device=device))
         takes_one = self.padding_idx is not None and isinstance(padding_row, Tensor)
         if takes_one and self.padding_row is None:
             self.padding_row = self._like.new_zeros(self.table.dim)
