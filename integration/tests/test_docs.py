@@ -11,6 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PATTERNS = ("README.md", "integration/*.md", "packages/*/*.md", "docs/**/*.md")
 PAGES = sorted(page for pattern in PATTERNS for page in ROOT.glob(pattern))
+# integration/trainers/tests/test_pages.py runs these, where their libraries are installed.
+NEEDS_A_TRAINER = re.compile(r"(import|from) (lightning|accelerate|transformers)\b")
 
 
 def text_of(page):
@@ -30,7 +32,11 @@ def programs():
     found = {name_of(page): "\n".join(examples(page)).splitlines() for page in PAGES}
     released = json.loads(text_of(Path(__file__).parent / "fixtures" / "v1" / "manual.json"))
     found |= {f"v1/{name}": lines for name, lines in released.items() if lines != found.get(name)}
-    return [pytest.param(lines, id=name) for name, lines in found.items() if lines]
+    return [
+        pytest.param(lines, id=name)
+        for name, lines in found.items()
+        if lines and not any(map(NEEDS_A_TRAINER.match, lines))
+    ]
 
 
 @pytest.mark.parametrize("lines", programs())
