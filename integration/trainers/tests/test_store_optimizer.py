@@ -56,15 +56,16 @@ def assert_trains_as_stock(train, folder, store=None, **options):
     return ours
 
 
-def assert_resumes(train, folder, **options):
-    unbroken, first, second = (Recommender(ps.connect(), ps.optim.Adam(0.05)) for _ in range(3))
-    train(unbroken, folder / "unbroken", **options)
-    train(first, folder / "broken", stop=STEPS // 2, **options)
-    if dist.is_initialized():
-        dist.barrier()
-    train(second, folder / "broken", resume=True, **options)
-    assert [model.users.table.step for model in (first, second)] == [STEPS // 2, STEPS]
-    torch.testing.assert_close(second.values(), unbroken.values(), rtol=0, atol=0)
+def assert_resumes(train, folder, new_store=ps.connect, **options):
+    def run(name, stop=STEPS, resume=False):
+        model = Recommender(new_store(), ps.optim.Adam(0.05))
+        train(model, folder / name, stop, resume, **options)
+        assert model.users.table.step == stop
+        return model.values()
+
+    unbroken = run("unbroken")
+    run("broken", STEPS // 2)
+    torch.testing.assert_close(run("broken", resume=True), unbroken, rtol=0, atol=0)
 
 
 @each_library
@@ -150,20 +151,33 @@ def test_toggled_optimizers_under_manual_optimization(tmp_path):
 
 
 def on_each_rank(rank, port, folder, addresses):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
     warnings.simplefilter("error", RuntimeWarning)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
+
+    def own_store():
+        dist.barrier()  # so that a checkpoint is whole
+        os.environ.update(place)  # each time, since Lightning removes some
+        return ps.connect()
+
+    def emptied_shards():
+        own_store()
+        for name in shared.stats() if rank == 0 else ():
+            shared.drop(name)
+        dist.barrier()
+        return shared
+
     with ps.connect(addresses) as shared:
-        for train, store in zip([two_players, *LIBRARIES], [None, shared, None, None], strict=True):
-            # Each time, since Lightning removes some of them.
-            os.environ.update({name: str(value) for name, value in place.items()})
-            ours = assert_trains_as_stock(train, folder / train.__name__, store, ranks=2)
-            dist.all_gather_object(replicas := [None, None], ours.values())
-            torch.testing.assert_close(*replicas, rtol=0, atol=0)
-            if train is not two_players:
-                assert_resumes(train, folder / train.__name__, ranks=2)
+        assert_trains_as_stock(two_players, folder, own_store(), ranks=2)
+        for train in LIBRARIES:
+            for new_store in own_store, emptied_shards:
+                inside = folder / train.__name__ / new_store.__name__
+                ours = assert_trains_as_stock(train, inside, new_store(), ranks=2)
+                dist.all_gather_object(replicas := [None, None], ours.values())
+                torch.testing.assert_close(*replicas, rtol=0, atol=0)
+                assert_resumes(train, inside, new_store, ranks=2)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -86,7 +86,7 @@ def with_lightning(model, folder, stop=STEPS, resume=False, ranks=1, **options):
     if ranks > 1:
         options |= {"strategy": "ddp", "devices": ranks}
     trainer = lightning_trainer(
-        max_steps=stop,
+        max_epochs=2 * stop // STEPS,
         gradient_clip_val=MAX_NORM,
         accumulate_grad_batches=PASSES,
         callbacks=ModelCheckpoint(folder, "last", enable_version_counter=False),

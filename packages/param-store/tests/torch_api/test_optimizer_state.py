@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import param_store as ps
+from helpers import FIXTURES
 from param_store import optim
 from twin_models import Net, assert_same, loss_of, rows_of, twins
 
@@ -146,6 +147,18 @@ def test_a_state_that_does_not_fit_changes_neither_side(local):
     with pytest.raises(ValueError, match="different number of parameter groups"):
         optimizer.load_state_dict(rows_alone.state_dict())
     assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 0.5, 0.5]
+
+
+@either_way
+def test_a_stored_state_with_marks_of_version_1_loads(local, has_dense):
+    state = torch.load(FIXTURES / "optimizer-states-v1.pt", weights_only=True)[has_dense]
+    model, optimizer = made(local, has_dense)
+    with pytest.warns(RuntimeWarning, match="was at step 2.*is at step 0"):
+        optimizer.load_state_dict(state)
+    assert users_group(optimizer)["lr"] == 0.25
+    steps = [slots["step"] for slots in optimizer.state.values()]
+    assert steps == ([2, 2] if has_dense else [])
+    assert step_size(model, optimizer) == 0.25
 
 
 def step_size(model, optimizer):

@@ -69,16 +69,6 @@ class StoreLayer(StandInModule):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._pending.clear()
 
-    def _live_anchor(self) -> Tensor:
-        stand_in = self._stand_in
-        if (
-            stand_in is not None
-            and self._anchor.requires_grad
-            and stand_in.is_frozen(self.table.name)
-        ):
-            return self._anchor.detach()
-        return self._anchor
-
     def _threads(self) -> int:
         """With remote shards one, since idle threads spin on the cores that gRPC needs."""
         return kernels.threads() if isinstance(self.table._client.transport, LocalTransport) else 1
@@ -94,25 +84,27 @@ class StoreLayer(StandInModule):
             place = int(np.argmax(distinct == self.padding_idx))
             distinct = np.delete(distinct, place)
             places = np.where(places == place, len(distinct), places - (places > place))
+        table, stand_in = self.table, self._stand_in
+        learns = torch.is_grad_enabled() and self._anchor.requires_grad
+        learns = learns and not (stand_in is not None and stand_in.is_frozen(table.name))
         # Only a call that can train rows stores them, since new rows may evict trained ones.
-        trains = self.training and torch.is_grad_enabled() and self._live_anchor().requires_grad
-        if trains:
-            self._pending.watch.forward(self.table.name, self.table._pushes)
-        pull = TablePull(self.table._settings, distinct, trains)
-        shaped = torch.from_numpy(places).view(array.shape)
-        return Lookup(pull, devices.upload(shaped, ids.device), padded)
+        if trains := learns and self.training:
+            self._pending.watch.forward(table.name, table._pushes)
+        pull = TablePull(table._settings, distinct, trains)
+        shaped = devices.upload(torch.from_numpy(places.reshape(array.shape)), ids.device)
+        return Lookup(pull, shaped, padded, self._anchor if learns else None)
 
     def _sums(self, lookup: Lookup, pulled: Array | None, group: int) -> Tensor:
         if pulled is None:
             (pulled,) = self.table._client.pull([lookup.pull], writable=False)
-        anchor, threads = self._live_anchor(), self._threads()
-        sums: Tensor = Summed.apply(anchor, self._pending, lookup, pulled, group, threads)
+        threads = self._threads()
+        sums: Tensor = Summed.apply(lookup.anchor, self._pending, lookup, pulled, group, threads)
         return sums
 
     def _rows(self, lookup: Lookup, pulled: Array | None) -> Tensor:
         if pulled is None:
             (pulled,) = self.table._client.pull([lookup.pull])
-        rows: Tensor = Pulled.apply(self._live_anchor(), self._pending, lookup, pulled)
+        rows: Tensor = Pulled.apply(lookup.anchor, self._pending, lookup, pulled)
         return functional.pad(rows, (0, 0, 0, 1)) if lookup.padded else rows
 
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:

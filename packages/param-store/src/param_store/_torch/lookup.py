@@ -20,13 +20,16 @@ class Lookup(NamedTuple):
     pull: TablePull
     places: Tensor  # shaped like the ids; padding points one past the last row
     padded: bool
+    anchor: Tensor | None  # what joins the rows to the graph, if they take a gradient
 
 
 class Pulled(torch.autograd.Function):
     """Joins pulled rows to the graph, through a scalar that stands for the table."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, pending: Pending, lookup: Lookup, rows: Array) -> Tensor:
+    def forward(
+        ctx: Any, anchor: Tensor | None, pending: Pending, lookup: Lookup, rows: Array
+    ) -> Tensor:
         ctx.pending, ctx.ids = pending, lookup.pull.ids
         moved = devices.upload(tensors.to_tensor(rows), lookup.places.device)
         # Gradients of repeated ids are summed in float32 even where the rows are bfloat16.
@@ -45,7 +48,7 @@ class Summed(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        anchor: Tensor,
+        anchor: Tensor | None,
         pending: Pending,
         lookup: Lookup,
         rows: Array,
@@ -65,7 +68,7 @@ class Summed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        (_, ids, _), places, padded = ctx.lookup
+        (_, ids, _), places, padded, _ = ctx.lookup
         targets = places.numpy().reshape(-1)
         rows = tensors.to_array(grad)
         sums = kernels.sum_rows(rows, targets, len(ids) + padded, ctx.group, ctx.threads)

@@ -26,7 +26,7 @@ class _ShowsRows(nn.Parameter):
         raise NotImplementedError
 
     @property
-    def _own_grad(self) -> Tensor | None:
+    def own_grad(self) -> Tensor | None:
         """What torch keeps for this tensor. No backward pass sets it."""
         return super().grad
 
@@ -35,12 +35,12 @@ class _ShowsRows(nn.Parameter):
     def grad(self) -> Tensor | None:
         compat.break_graph_if_inspected("a graph cannot hold the gradient of a store's rows")
         rows = self._shown()
-        return self._own_grad if rows is None else rows
+        return self.own_grad if rows is None else rows
 
     @grad.setter
     @compat.never_compiled
     def grad(self, value: Tensor | None) -> None:
-        if self.gradient is not None and self._own_grad is None:
+        if self.gradient is not None and self.own_grad is None:
             if value is None:
                 drop([self.gradient])
             elif (rows := self._shown()) is not None:
@@ -132,8 +132,7 @@ class StandInModule(TableModule):
 
     @property
     def _stand_in(self) -> StandIn | None:
-        found = compat.own_parameters(self).get(NAME)
-        return found if isinstance(found, StandIn) else None
+        return compat.own_parameters(self).get(NAME)  # type: ignore[return-value]
 
     @contextlib.contextmanager
     def _without_stand_in(self) -> Iterator[None]:

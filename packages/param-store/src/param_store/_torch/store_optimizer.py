@@ -125,7 +125,6 @@ class StoreOptimizer(torch.optim.Optimizer):
             if parts.averager is not None:
                 parts.averager.watch(parts.dense.optimizer.param_groups[-1]["params"])
 
-    @compat.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         parts = self._parts
         if parts.dense is not None:
@@ -135,7 +134,7 @@ class StoreOptimizer(torch.optim.Optimizer):
         elif (caller := self._prober()) is not None:
             for table in parts.tables:
                 for layer in table.layers:
-                    if layer._anchor.grad is not None:
+                    if layer._anchor.own_grad is not None:
                         layer._anchor.grad = None
             # The probe is over, and this is our last turn before torch looks for our parameters in
             # the model. It hands over only our own kind of state without doing so.
@@ -150,9 +149,10 @@ class StoreOptimizer(torch.optim.Optimizer):
 
         Those must leave real gradients alone. They give a gradient to each anchor that takes one.
         """
-        anchors = (layer._anchor for table in self._parts.tables for layer in table.layers)
-        if any(anchor.requires_grad and anchor.grad is None for anchor in anchors):
-            return None
+        for table in self._parts.tables:
+            for layer in table.layers:
+                if layer._anchor.requires_grad and layer._anchor.own_grad is None:
+                    return None
         return compat.distributed_checkpoint_call()
 
     def state_dict(self) -> dict[str, Any]:

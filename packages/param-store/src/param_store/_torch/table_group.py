@@ -85,9 +85,10 @@ class TableGroup:
         self._group = group
 
     def push(self, gradient: Gradient) -> TablePush:
-        settings, group = self.table._settings, self.param_group
-        usual = settings.optimizer._options()
-        options = {k: group[k] for k in usual if k in group and group[k] != usual[k]}
+        settings = self.table._settings
+        group = self._group if settings.optimizer is self._followed else self.param_group
+        usual = vars(settings.optimizer).items()
+        options = {key: group[key] for key, value in usual if group.get(key, value) != value}
         return TablePush(settings, *gradient, options, distinct=True)
 
     def stepped(self) -> None:
