@@ -1,6 +1,7 @@
 """What `StoreOptimizer` saves and loads, and tables that change under it."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def test_dcp_load_does_not_take_the_templates_step_for_the_checkpoints(local, tm
     assert users_group(resumed)["lr"] == 0.25
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, torch.compile], ids=["plain", "wrapped"])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, partial(torch.compile, backend="eager")], ids=["plain", "wrapped"]
+)
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("dense", [torch.optim.Adam, torch.optim.SGD])
 def test_a_run_resumes_from_a_distributed_checkpoint(local, tmp_path, dense, flat, wrap):
