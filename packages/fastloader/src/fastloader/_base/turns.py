@@ -49,7 +49,8 @@ class _Halt(NamedTuple):
 
 class _Board:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        # Not a Condition, whose Python code Ctrl-C may leave with the lock in the wrong state.
+        self.lock = threading.RLock()
         self.turns: list[Turn] = []
         self._passed: WeakKeyDictionary[Thread, WeakKeyDictionary[Thread, dict[Any, float]]]
         self._passed = WeakKeyDictionary()
@@ -76,20 +77,17 @@ class Turn:
         """A `stream` may wait for another thread in any way. Others are taken to use a queue."""
         self._thread = threading.current_thread()
         self._stream = stream
+        self._lasting = threading.Lock()  # held until `leave`, to wake those who wait
+        self._lasting.acquire()
 
     def take(self) -> bool:
         """False if it had to go ahead of a thread that is still running."""
-        with _board.changed:
-            in_order, self._below = self._wait(begun=False)
-            _board.turns.append(self)
-        return in_order
+        return self._wait(begun=False)
 
     def finish(self) -> bool:
         """Waits for any turn above. True if the thread below did not stay blocked."""
-        with _board.changed:
-            if self in _board.turns:  # not in a forked child
-                self._wait(begun=True)
-            self._finished = True
+        if self in _board.turns:  # not in a forked child
+            self._wait(begun=True)
         if self._below is None:
             return False
         thread, halt = self._below
@@ -98,7 +96,7 @@ class Turn:
             time.sleep(_POLL_S)
             now = _halt_of(thread)
         woke = now is None or not now.continues(halt)
-        with _board.changed:
+        with _board.lock:
             known = _board.passed(self._thread, thread)
             if not woke:
                 known[halt.place] = _POLL_S
@@ -107,35 +105,49 @@ class Turn:
         return woke
 
     def leave(self) -> None:
-        with _board.changed:
+        with _board.lock:
             if self in _board.turns:
                 _board.turns.remove(self)
-                _board.changed.notify_all()
+                self._lasting.release()
 
-    def _wait(self, *, begun: bool) -> tuple[bool, tuple[Thread, _Halt] | None]:
+    def _wait(self, *, begun: bool) -> bool:
+        """Takes the turn, or finishes it if `begun`. False if it gave up waiting."""
         top: Turn | None = None
         last: _Halt | None = None
         top_since = halt_since = 0.0
-        while _board.turns and _board.turns[-1]._thread is not self._thread:
-            now = time.monotonic()
-            if top is not _board.turns[-1]:
-                top, last, top_since = _board.turns[-1], None, now
-            known = _board.passed(self._thread, top._thread)
-            # A thread that has gone ahead of us probably feeds us, so it is not waiting for us.
-            feeds_us = not begun and bool(_board.passed(top._thread, self._thread))
-            halt = None if top._finished or feeds_us else _halt_of(top._thread)
-            if halt and (top._stream or halt.on_queue):
-                if last is None or not halt.continues(last):
-                    halt_since = now
-                if now - halt_since >= known.get(halt.place, halt.patience_s):
-                    known.setdefault(halt.place, halt.patience_s)
-                    return True, (top._thread, halt)
-                last = halt
-            if now - top_since >= known.get(None, _LIMIT_S):
-                known[None] = _WAITING_S
-                return False, None
-            _board.changed.wait(_POLL_S)
-        return True, None
+        while True:
+            with _board.lock:
+                if not _board.turns or _board.turns[-1]._thread is self._thread:
+                    self._go(begun, None)
+                    return True
+                now = time.monotonic()
+                if top is not _board.turns[-1]:
+                    top, last, top_since = _board.turns[-1], None, now
+                known = _board.passed(self._thread, top._thread)
+                # A thread that has gone ahead of us probably feeds us, so it is not waiting for us.
+                feeds_us = not begun and bool(_board.passed(top._thread, self._thread))
+                halt = None if top._finished or feeds_us else _halt_of(top._thread)
+                if halt and (top._stream or halt.on_queue):
+                    if last is None or not halt.continues(last):
+                        halt_since = now
+                    if now - halt_since >= known.get(halt.place, halt.patience_s):
+                        known.setdefault(halt.place, halt.patience_s)
+                        self._go(begun, (top._thread, halt))
+                        return True
+                    last = halt
+                if now - top_since >= known.get(None, _LIMIT_S):
+                    known[None] = _WAITING_S
+                    self._go(begun, None)
+                    return False
+            if top._lasting.acquire(timeout=_POLL_S):  # if it stays held, others only poll
+                top._lasting.release()
+
+    def _go(self, begun: bool, below: tuple[Thread, _Halt] | None) -> None:
+        if begun:
+            self._finished = True
+        else:
+            self._below = below
+            _board.turns.append(self)
 
 
 def cpu_s(thread: Thread) -> float:

@@ -4,14 +4,15 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 
 from fastloader._base import compat
+from fastloader._base.errands import Errand, Runner
 from fastloader._memory.capture import beside_captures
 from fastloader._memory.pinning import SlotPinner
 from spec_core.containers import map_leaves
@@ -65,13 +66,14 @@ class Stager:
         self._pinner = SlotPinner(device) if device is not None and device.type == "cuda" else None
         self._on_cuda = self._index is not None and accelerator == "cuda"
         self._staging = threading.Lock()  # an abandoned batch may still be on its way
-        self._executor: ThreadPoolExecutor | None = None
-        self._early: tuple[Any, Future[Any]] | None = None
+        self._runner: Runner | None = None
+        self._early: tuple[Any, Errand] | None = None
 
     def prefetch(self, batch: Any) -> None:
-        if self._executor is None:
-            self._executor = ThreadPoolExecutor(1, "fastloader-device", self._choose_device)
-        self._early = batch, self._executor.submit(self._stage, batch, self._streams[1])
+        if self._runner is None:
+            self._runner = Runner("fastloader-device")
+            self._runner.submit(self._choose_device).result()
+        self._early = batch, self._runner.submit(partial(self._stage, batch, self._streams[1]))
 
     def ready(self, batch: Any) -> Any:
         early, self._early = self._early, None
@@ -84,9 +86,9 @@ class Stager:
         return staged
 
     def close(self) -> None:
-        executor, self._executor, self._early = self._executor, None, None
-        if executor:
-            executor.shutdown(wait=False, cancel_futures=True)
+        runner, self._runner, self._early = self._runner, None, None
+        if runner:
+            runner.close()
 
     def _choose_device(self) -> None:
         if self._index is not None and _accelerator() != "mps":

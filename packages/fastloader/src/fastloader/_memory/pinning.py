@@ -4,11 +4,13 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 
+from fastloader._base.errands import Runner
 from fastloader._memory.capture import beside_captures
 from fastloader._memory.shared_files import Mapped, mapping_at
 
@@ -30,8 +32,8 @@ class SlotPinner:
             if mapped is None or mapped in self._unpins:
                 continue
             # CUDA keeps an error for the thread's next kernel launch, so this has its own thread.
-            with ThreadPoolExecutor(1, "fastloader-pin") as executor:
-                error = executor.submit(self._register, mapped).result()
+            with closing(Runner("fastloader-pin")) as runner:
+                error = runner.submit(partial(self._register, mapped)).result()
             if error:
                 self.stop()
                 warnings.warn(
