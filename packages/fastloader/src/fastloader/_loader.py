@@ -6,7 +6,13 @@ from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.data
-from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, RandomSampler
+from torch.utils.data import (
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    RandomSampler,
+    default_collate,
+)
 
 from fastloader._base import compat, paddle
 from fastloader._base.options import (
@@ -21,11 +27,14 @@ from fastloader._base.options import (
 )
 from fastloader._base.stats import LoaderStats, Meter
 from fastloader._batches.fetch import Job
+from fastloader._batches.gathering import is_gatherable
 from fastloader._batches.staging import can_pin
 from fastloader._iterators.base import LoaderIterator
 from fastloader._iterators.local import LocalMapIterator, LocalStreamIterator
 from fastloader._iterators.pooled import PooledIterator
 from fastloader._iterators.settings import Settings
+from fastloader._memory.buffers import SpareBuffers
+from fastloader._position.drawing import is_mirrored
 from fastloader._position.epoch_listener import Indices, tap, tell_epoch
 from fastloader._position.order import Order
 from fastloader._position.progress import Progress
@@ -50,6 +59,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         worker_type: "process", or "thread" for map-style datasets that release the GIL.
         device: where to deliver batches.
         places, return_list, feed_list: Paddle's forms of `device` and of named fields.
+        vectorized: `dataset[indices]`, given an int64 tensor, returns the whole batch.
     """
 
     _fastloader_shuffles = False  # whether the sampler's generator was made from `seed`
@@ -82,6 +92,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         places: Any = None,
         return_list: bool = True,
         feed_list: Sequence[Any] | None = None,
+        vectorized: bool = False,
     ) -> None:
         if (
             seed is not None
@@ -119,6 +130,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 "places": places,
                 "return_list": flag(return_list, "return_list"),
                 "feed_list": feed_list,
+                "vectorized": flag(vectorized, "vectorized"),
             },
         )
         _check_options(self)
@@ -127,11 +139,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._fastloader_shuffles = True
         # Long names, since a subclass that was written for torch's loader may use any short one.
         self._fastloader_meter = Meter()
+        self._fastloader_spare = SpareBuffers()
         self._fastloader_progress = _new_progress(self)
 
     def __setattr__(self, attr: str, val: Any) -> None:
         if attr in DEFAULTS and "_fastloader_progress" in vars(self) and not is_claimed(self, attr):
-            current = getattr(self, attr)
+            current = getattr(self, attr, DEFAULTS[attr])
             if is_default(attr, current) and is_subclass_attribute(self, attr):
                 claim(self, attr)
                 super().__setattr__(attr, val)
@@ -150,6 +163,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if "_fastloader_progress" not in attributes:  # pickled by 0.1.0
             for name in ("_meter", "_progress"):
                 vars(self)[f"_fastloader{name}"] = vars(self).pop(name)
+        if "_fastloader_spare" not in attributes:  # pickled before there was `vectorized`
+            store(self, {"vectorized": False})
+        self._fastloader_spare = SpareBuffers()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if _runs_on_torch(self):
@@ -219,20 +235,27 @@ def _new_iterator(loader: DataLoader[Any]) -> LoaderIterator:
     if loader.num_workers > 0 and prefetch_factor <= 0:
         raise AssertionError(f"prefetch_factor must be greater than 0, got {prefetch_factor}")
     loader.check_worker_number_rationality()
+    vectorized, batched = option(loader, "vectorized"), compat.is_batched(loader)
+    whole = loader._fastloader_meter.whole = vectorized or (
+        batched and loader.collate_fn is default_collate and is_gatherable(loader.dataset)
+    )
     job = Job(
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
         iterable=isinstance(loader.dataset, IterableDataset),
-        batched=compat.is_batched(loader),
+        batched=batched,
         batch_size=loader.batch_size,
         drop_last=loader.drop_last,
         num_workers=loader.num_workers,
         seeded=option(loader, "seed") is not None,
+        vectorized=vectorized,
+        whole=whole,
+        drawn_as_arrays=whole and is_mirrored(compat.index_sampler(loader)),
     )
     settings = Settings(
         job=job,
-        order=_order(loader),
+        order=_order(loader, arrays=job.drawn_as_arrays),
         seed=option(loader, "seed"),
         rank=world()[1],
         prefetch_factor=prefetch_factor,
@@ -247,6 +270,7 @@ def _new_iterator(loader: DataLoader[Any]) -> LoaderIterator:
         stage_ahead=option(loader, "use_buffer_reader"),
         names=names,
         as_dict=not option(loader, "return_list"),
+        spare=loader._fastloader_spare,
     )
     local = LocalStreamIterator if job.iterable else LocalMapIterator
     return (PooledIterator if loader.num_workers else local)(
@@ -267,9 +291,13 @@ def _check_options(loader: DataLoader[Any]) -> tuple[torch.device | None, list[s
         raise ValueError("multiprocessing_context needs worker_type='process', got 'thread'")
     if seed is not None and loader.generator is not None:
         raise ValueError(f"give seed or generator, not both; got seed={seed} and a generator")
-    if _is_datapipe(loader) and (
-        seed is not None or device or names or threads or not option(loader, "use_shared_memory")
-    ):
+    vectorized = flag(option(loader, "vectorized"), "vectorized")
+    if vectorized and isinstance(loader.dataset, IterableDataset):
+        raise ValueError("vectorized=True needs a map-style dataset, got an IterableDataset")
+    if vectorized and not compat.is_batched(loader):
+        raise ValueError("vectorized=True needs a batch_size or a batch_sampler, got neither")
+    ours = seed is not None or device or names or threads or vectorized
+    if _is_datapipe(loader) and (ours or not option(loader, "use_shared_memory")):
         raise ValueError(
             "a DataPipe runs on torch's iterator, so it takes only torch's arguments; "
             "wrap it in a Dataset to use fastloader's"
@@ -298,8 +326,8 @@ def _new_progress(loader: DataLoader[Any]) -> Progress:
     return Progress([each for each in taps if each], epochs[0] if epochs else 0)
 
 
-def _order(loader: DataLoader[Any]) -> Order:
-    return Order(compat.index_sampler(loader), loader.generator)
+def _order(loader: DataLoader[Any], *, arrays: bool = False) -> Order:
+    return Order(compat.index_sampler(loader), loader.generator, arrays=arrays)
 
 
 def _identity(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from fastloader import DataLoader
 from fastloader._batches.staging import _pin_slots
 from fastloader._memory.pinning import SlotPinner
+from helpers import assert_same
 
 ROWS = torch.arange(200 * 2.0**15).view(200, -1)  # smaller batches are copied out of their slots
 
@@ -102,3 +103,16 @@ def test_a_callers_copy_may_outlive_a_pinned_batch():
         busy @ busy
         copies.append(batch.to("cuda", non_blocking=True))
     assert torch.equal(torch.cat(copies).cpu(), ROWS)
+
+
+@pytest.mark.cuda
+def test_tensors_on_the_gpu_are_gathered_there():
+    x = torch.rand(500, 7, device="cuda")
+    dataset = torch.utils.data.TensorDataset(x, torch.arange(500))
+    for each in (dataset, dataset + torch.utils.data.Subset(dataset, range(-99, 0))):
+        torch.manual_seed(0)
+        want = list(torch.utils.data.DataLoader(each, 128, True))
+        torch.manual_seed(0)
+        assert_same(list(DataLoader(each, 128, True)), want)
+    with pytest.raises(IndexError):  # and not a failed assertion on the device
+        list(DataLoader(x, batch_sampler=[[0, 500]]))

@@ -3,6 +3,7 @@
 torch's are looked up at each use, so that one that is renamed costs only what needs it.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
@@ -52,6 +53,13 @@ def torch_collation() -> TorchCollation | None:
     except AttributeError:
         pass
     return None
+
+
+def stock_method(kind: type, name: str) -> Any:
+    """The function that one of torch's classes ships with. None if someone has replaced it."""
+    method = vars(kind).get(name)
+    own = getattr(method, "__globals__", None) is vars(sys.modules[kind.__module__])
+    return method if own and method.__qualname__ == f"{kind.__name__}.{name}" else None  # type: ignore[union-attr]
 
 
 def publish_worker_info(**fields: Any) -> None:
@@ -161,6 +169,11 @@ class AccelerateHooks:
     def _update_state_dict(self) -> None:
         if not self._inside_step:
             super()._update_state_dict()  # type: ignore[misc]
+
+
+def checkpointed_by(accelerator: Any) -> tuple[list[Any], list[Any]]:
+    """The loaders that it has prepared, and the objects registered for checkpointing."""
+    return accelerator._dataloaders, accelerator._custom_objects
 
 
 def is_dispatcher(wrapper: Any) -> bool:

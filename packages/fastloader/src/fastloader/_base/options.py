@@ -13,6 +13,7 @@ DEFAULTS: dict[str, Any] = {
     "places": None,
     "return_list": True,
     "feed_list": None,
+    "vectorized": False,
 }
 _CLAIMED = "_fastloader_claimed"  # the names that are a subclass's own attributes
 _UNSURE = "_fastloader_unsure"  # those that its constructor set after ours, so perhaps as options
@@ -38,10 +39,11 @@ def claim(loader: Any, name: str) -> None:
 def adopt(loader: Any, name: str, check: Callable[[Any], object]) -> bool:
     """Lets what a constructor assigned after ours act as options, if `check` takes all of it.
 
-    The seed cannot be assigned, and a name that the subclass's own `__iter__` uses is its own.
+    The seed cannot be assigned, `vectorized` would change what the dataset is given, and a name
+    that the subclass's own `__iter__` uses is its own.
     """
     own_iter = getattr(inspect.unwrap(type(loader).__iter__), "__code__", None)
-    if name == "seed" or _uses(own_iter, name):
+    if name in ("seed", "vectorized") or _uses(own_iter, name):
         return False
     state = vars(loader)
     unsure = state[_UNSURE] = {name, *state.get(_UNSURE, ())}

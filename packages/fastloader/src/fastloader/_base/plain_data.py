@@ -26,7 +26,7 @@ def to_plain(value: Any) -> Any:
     if kind in _MAPPINGS.values():
         return kind.__name__, [[to_plain(key), to_plain(item)] for key, item in value.items()]
     if kind in _COLLECTIONS.values():
-        return kind.__name__, [to_plain(item) for item in value]
+        return kind.__name__, to_plain(list(value))
     if kind is deque:
         return "deque", [to_plain(item) for item in value], value.maxlen
     if kind is bytes:

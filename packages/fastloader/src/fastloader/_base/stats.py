@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _NEGLIGIBLE_WAIT = 0.05
 _BUSY = 0.6
+_HANDOVER_S = 1e-4  # about what it costs the caller to get any batch from a worker
+_WHOLE_S = 1e-3  # a batch that is read whole uses torch's threads, of which a worker has one
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Meter:
     away_s: float = 0.0  # between those calls
     busy_s: float = 0.0  # summed over the workers
     restarts: int = 0
+    fetch_s: float = 0.0  # the part of `busy_s` that the caller would spend with no workers
+    whole: bool = False  # batches are gathered or vectorized
 
     def read(self, num_workers: int) -> LoaderStats:
         elapsed_s = self.wait_s + self.away_s
@@ -45,6 +49,13 @@ class Meter:
         helps = False
         if not self.batches:
             advice = "No batch has been loaded yet."
+        elif 0 < self.fetch_s < min(self.wait_s, _BUSY * capacity_s) and (
+            self.whole or self._is_quick(self.fetch_s)
+        ):
+            advice = (
+                f"Workers only add cost: the batches took {self.fetch_s:.2g} s to make and "
+                f"{self.wait_s:.2g} s to wait for. Use num_workers=0."
+            )
         elif waiting < _NEGLIGIBLE_WAIT:
             advice = "The loader keeps up: more workers would not help."
         elif num_workers and utilization < _BUSY:
@@ -53,6 +64,8 @@ class Meter:
                 "them, to uneven batches or to the main process: try persistent_workers, seed or "
                 "larger batches."
             )
+        elif not num_workers and self._is_quick(self.wait_s):
+            advice = "Batches take next to no time to make: workers would only add cost."
         else:
             helps = True
             advice = "Loading is the limit: more workers would help"
@@ -62,6 +75,9 @@ class Meter:
         return LoaderStats(
             self.batches, self.wait_s, elapsed_s, waiting, utilization, self.restarts, helps, advice
         )
+
+    def _is_quick(self, total_s: float) -> bool:
+        return total_s < self.batches * (_WHOLE_S if self.whole else _HANDOVER_S)
 
 
 def _cores() -> int:

@@ -14,16 +14,16 @@ from torch.utils.data import default_collate
 
 from fastloader._base.compat import Rules, TorchCollation, torch_collation
 from fastloader._memory.buffers import LARGE_BYTES, Buffers
-from fastloader._memory.layouts import NUMPY_CODES, TORCH_CODES, Array, Shape
+from fastloader._memory.layouts import NUMPY_CODES, TORCH_CODES, Allocate, readable_tensor
 
 Collate: TypeAlias = Callable[[Any], Any]
-Allocate: TypeAlias = Callable[[Shape, int], tuple[torch.Tensor, Array]]
 
 _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
     kind: np.dtype(kind)
     for kind in (bool, int, float, np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)
 }
 _SCALAR_CODES = {kind: NUMPY_CODES[dtype] for kind, dtype in _SCALAR_DTYPES.items()}
+_THREADED_SIZE = 32768  # elements: torch copies a larger sample with several threads
 _shape = attrgetter("shape")
 _dtype = attrgetter("dtype")
 
@@ -35,23 +35,26 @@ class Collator:
     casts them to the first one's. `cast` chooses the second rule.
     """
 
-    def __init__(self, torchs: TorchCollation, allocate: Allocate | None, cast: bool) -> None:
+    def __init__(self, torchs: TorchCollation, allocate: Allocate | Buffers, cast: bool) -> None:
         self._torchs, self._stock, self._apply = torchs, torchs.stock, torchs.apply
         self._known = self._stock  # the table when it was last found to hold no rule of a user's
-        self._allocate = allocate or Buffers().empty
-        self._min_bytes = 0 if allocate or cast else LARGE_BYTES
+        self._private = isinstance(allocate, Buffers)
+        self._allocate = allocate.empty if isinstance(allocate, Buffers) else allocate
+        self._min_bytes = LARGE_BYTES if self._private and not cast else 0
         self._cast = cast
-        self._private = allocate is None
 
-    def collate_or_defer(self, batch: Sequence[Any]) -> Any:
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        return self.collate(batch) if self.is_stock() else default_collate(batch)  # type: ignore[arg-type]
+
+    def is_stock(self) -> bool:
         """A rule may be added at any time, as by an import while a sample loads."""
         live = self._torchs.live
         if live != self._known:
             ours = {kind: self._stock.get(kind) for kind, rule in live.items() if _is_ours(rule)}
             if live | ours != self._stock:
-                return default_collate(batch)  # type: ignore[arg-type]
+                return False
             self._known = dict(live)
-        return self.collate(batch)
+        return True
 
     def collate(self, batch: Sequence[Any]) -> Any:
         first = batch[0]
@@ -98,7 +101,9 @@ class Collator:
         ):
             return self._stock[np.ndarray](batch, collate_fn_map=collate_fn_map or self._rules())
         tensor, array = self._allocate((n, *shape), code)
-        if shape:
+        if first.size > _THREADED_SIZE and torch.get_num_threads() > 1 and _suit_torch(batch):
+            torch.stack(list(map(readable_tensor, batch)), out=tensor)
+        elif shape:
             np.concatenate(batch, out=array.reshape(n * shape[0], *shape[1:]))
         else:
             array[:] = batch
@@ -129,12 +134,12 @@ class Collator:
 
 
 def accelerated(
-    collate_fn: Collate, allocate: Allocate | None = None, *, cast: bool = False
+    collate_fn: Collate, allocate: Allocate | Buffers | None = None, *, cast: bool = False
 ) -> Collate:
     """Our collation if `collate_fn` is torch's default, else `collate_fn`."""
     torchs = torch_collation() if collate_fn is default_collate else None
     if torchs and torch.get_default_device().type == "cpu":
-        return Collator(torchs, allocate, cast).collate_or_defer
+        return Collator(torchs, allocate or Buffers(), cast)
     return collate_fn
 
 
@@ -145,10 +150,15 @@ def replace_stock_rules(*, cast: bool) -> None:
     """
     torchs = torch_collation()
     if torchs and (live := torchs.live).get(torch.Tensor) is torchs.stock[torch.Tensor]:
-        collator = Collator(torchs, None, cast)
+        collator = Collator(torchs, Buffers(), cast)
         live[torch.Tensor] = collator.tensors
         if live.get(np.ndarray) is torchs.stock[np.ndarray]:
             live[np.ndarray] = collator.arrays
+
+
+def _suit_torch(arrays: Sequence[Any]) -> bool:
+    """It does not know "Q", NumPy's second name for uint64."""
+    return all(a.flags.c_contiguous and a.flags.aligned and a.dtype.char != "Q" for a in arrays)
 
 
 def _is_ours(rule: Any) -> bool:

@@ -5,10 +5,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch.utils.data import default_collate
+
 from fastloader._base import compat, seeds
+from fastloader._base.indices import Tables
 from fastloader._base.iteration import is_stateful, only_next
 from fastloader._base.plain_data import from_plain, to_plain
-from fastloader._batches.collation import Collate, accelerated
+from fastloader._batches.collation import Collate, Collator, accelerated
+from fastloader._batches.gathering import Gatherer
+from fastloader._batches.rows import Rows
+from fastloader._batches.vectorized import read_batch
+from fastloader._memory.buffers import Buffers
+from fastloader._memory.layouts import Allocate
 
 
 class Job(NamedTuple):
@@ -23,18 +32,48 @@ class Job(NamedTuple):
     drop_last: bool
     num_workers: int
     seeded: bool
+    vectorized: bool
+    whole: bool  # batches are vectorized, or can be gathered
+    drawn_as_arrays: bool  # an array of indices stands for the list that the sampler would give
 
 
 class MapFetcher:
-    def __init__(self, job: Job, collate: Collate | None = None) -> None:
+    """`fetch` is `gather`, and `load` if that gives None."""
+
+    def __init__(
+        self, job: Job, memory: Allocate | Buffers, collate: Collate | None = None
+    ) -> None:
+        """`memory` is a worker process's slot, or private buffers."""
+        self._job = job
         self._dataset = job.dataset
-        self._batched = job.batched
-        self._collate = collate or accelerated(job.collate_fn)
+        self._collate = collate or accelerated(job.collate_fn, memory)
+        private = isinstance(memory, Buffers)
+        # With workers, a list's copy would be made in each and would outlive its pass.
+        self._tables = Tables(copies=not job.num_workers)
+        self._gatherer = None
+        if job.whole and not job.vectorized and isinstance(self._collate, Collator):
+            allocate = memory.empty if isinstance(memory, Buffers) else memory
+            rows = Rows(allocate, in_worker=not private)
+            self._gatherer = Gatherer(job.dataset, rows, self._tables, drawn=job.drawn_as_arrays)
+            self._is_stock = self._collate.is_stock
 
     def fetch(self, index: Any) -> Any:
-        dataset = self._dataset
-        if not self._batched:
+        batch = self.gather(index)
+        return self.load(index) if batch is None else batch
+
+    def gather(self, index: Any) -> Any:
+        """It runs none of the user's code, and draws nothing."""
+        return self._gatherer.gather(index) if self._gatherer and self._is_stock() else None
+
+    def load(self, index: Any) -> Any:
+        dataset, job = self._dataset, self._job
+        if not job.batched:
             return self._collate(dataset[index])
+        if job.vectorized:
+            batch = read_batch(dataset, index, self._tables)
+            return batch if job.collate_fn is default_collate else job.collate_fn(batch)
+        if job.drawn_as_arrays and type(index) is np.ndarray:
+            index = index.tolist()
         if getitems := getattr(dataset, "__getitems__", None):
             return self._collate(getitems(index))
         return self._collate([dataset[i] for i in index])
@@ -64,7 +103,7 @@ class StreamFetcher:
         job: Job,
         start: Mark,
         seed: int | None,
-        collate: Collate | None = None,
+        collate: Collate,
         *,
         unread: bool = False,
     ) -> None:
@@ -72,7 +111,7 @@ class StreamFetcher:
         dataset = self._dataset = job.dataset
         self._batch_size = job.batch_size
         self._drop_last = job.drop_last
-        self._collate = collate or accelerated(job.collate_fn)
+        self._collate = collate
         self._seed = seed
         self._start = start
         self._ended = start.ended

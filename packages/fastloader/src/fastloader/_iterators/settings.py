@@ -7,6 +7,7 @@ import torch
 
 from fastloader._base import seeds
 from fastloader._batches.fetch import Job
+from fastloader._memory.buffers import SpareBuffers
 from fastloader._position.order import Order
 from fastloader._position.progress import Cursor
 from fastloader._position.reader import Reader
@@ -31,6 +32,7 @@ class Settings:
     stage_ahead: bool
     names: list[str] | None  # of a batch's fields
     as_dict: bool
+    spare: SpareBuffers
 
     @property
     def window(self) -> int:

@@ -1,5 +1,6 @@
 """Cached layouts, so that a shape is planned once however many batches have it."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 Shape: TypeAlias = tuple[int, ...]
 Signature: TypeAlias = tuple[tuple[Shape, int], ...]  # each array's shape and wire dtype code
+Allocate: TypeAlias = Callable[[Shape, int], tuple[torch.Tensor, Array]]
 
 _INFOS = [dtype_info(name) for name in wire.CODES]
 TORCH_CODES = {info.torch: info.wire for info in _INFOS}
@@ -46,6 +48,17 @@ def as_tensor(array: Array, code: int) -> torch.Tensor:
     """A tensor on the memory of `array`, which holds bfloat16 as its bits."""
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if code == BFLOAT16 else tensor
+
+
+def readable_tensor(array: Array) -> torch.Tensor:
+    """A tensor on the memory of `array`, only to be read. torch would warn of a read-only one."""
+    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+
+
+class _Writable:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
 def as_array(tensor: torch.Tensor) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from fastloader._base import seeds
 from fastloader._base.iteration import owned
 from fastloader._base.loans import Loan
 from fastloader._base.plain_data import same
-from fastloader._position import known_samplers
+from fastloader._position import drawing, known_samplers
 from fastloader._position.epoch_listener import tell_epoch, unheard
 from fastloader._position.reader import Reader
 from fastloader._position.trail import Trail
@@ -40,8 +41,12 @@ class Draws:
 class Order:
     """A loader's sampler, with the samplers and generators inside it."""
 
-    def __init__(self, sampler: Iterable[Any], generator: torch.Generator | None) -> None:
+    def __init__(
+        self, sampler: Iterable[Any], generator: torch.Generator | None, *, arrays: bool = False
+    ) -> None:
+        """With `arrays`, a batch of indices may come as one."""
         self.sampler = sampler
+        self._arrays = arrays
         self.parts = _parts_of(sampler)
         self._generator = generator
         found = [generator, *(getattr(part, "generator", None) for part in self.parts)]
@@ -66,8 +71,9 @@ class Order:
         """Whether all the samplers are ones whose workings we know."""
         return known_samplers.are_known(self.parts)
 
-    def reader(self, trail: Trail, delivered: Callable[[], int]) -> Reader:
-        return Reader(self.sampler, self.parts, trail, delivered, pure=self.is_pure())
+    def reader(self, trail: Trail, delivered: Callable[[], int], seeded: bool) -> Reader:
+        draw = partial(drawing.batches_of, arrays=self._arrays, seeded=seeded)
+        return Reader(self.sampler, self.parts, trail, delivered, pure=self.is_pure(), draw=draw)
 
     def seeded(self, seed: int, epoch: int, reader: Reader) -> Iterator[tuple[int, Any]]:
         """An order that depends on the seed and the epoch, and leaves every generator as it was."""
@@ -79,6 +85,7 @@ class Order:
     def _chunks(self, base: int, epoch: int, reader: Reader) -> Iterator[Any]:
         """Numbered batches, and in its turn any error of the sampler's."""
         pure, started, ended = self.is_pure(), False, False
+        own = None if drawing.is_mirrored(self.sampler) else owned  # ours are never reused
 
         def reseed() -> None:
             chunk_seed = seeds.nth_seed(base, reader.next_number // _CHUNK if started else 0)
@@ -115,7 +122,7 @@ class Order:
                     reader.read_first()
                     started = True
                 before = self.snapshot() if reader.anchored else None
-                ended = _read_chunk(reader, chunk)
+                ended = _read_chunk(reader, chunk, own)
                 if before and not same(before[:2], self.snapshot()[:2]):
                     reader.drop_anchors()  # draws from the middle of a chunk cannot be seeded
             yield from chunk
@@ -234,16 +241,22 @@ class Order:
             reader.open()
 
     def _note_first(self, draws: Draws) -> Iterator[Any]:
-        draws.first = self.snapshot()
+        # torch's samplers leave Python's and NumPy's generators alone, which are slow to copy.
+        if draws.opening and self._arrays:
+            states = [generator.get_state() for generator in self._generators]
+            shared = (*draws.opening.globals[:2], torch.get_rng_state())
+            draws.first = Snapshot(shared, states, self.epochs())
+        else:
+            draws.first = self.snapshot()
         yield from ()
 
 
-def _read_chunk(reader: Reader, chunk: list[Any]) -> bool:
+def _read_chunk(reader: Reader, chunk: list[Any], own: Callable[[Any], Any] | None) -> bool:
     """Reads up to the next reseeding, or to an error. True at the end of the pass."""
     size = _CHUNK - reader.next_number % _CHUNK
     try:
         for number, index in islice(reader, size):
-            chunk.append((number, owned(index)))
+            chunk.append((number, own(index) if own else index))
     except Exception as error:
         chunk.append(error)
         return False

@@ -52,14 +52,16 @@ class Reader:
         delivered: Callable[[], int],
         *,
         pure: bool,
+        draw: Callable[[Any], Iterator[Any]],
     ) -> None:
-        """A `pure` sampler is torch's own, and needs no following."""
+        """A `pure` sampler is torch's own. It needs no following, and `draw` opens it."""
         self.drawn = 0
         self.trial: Trial | None = None
         self.trail = trail
         self._sampler = sampler
         self._parts = parts
         self._pure = pure
+        self._open_pure = draw
         self._delivered = delivered
         self._head: deque[tuple[int, Any]] = deque()
         self._anchor_at: float = 1
@@ -79,7 +81,7 @@ class Reader:
     def open(self) -> None:
         """Calls `iter` on the sampler."""
         if self._pure:
-            self._batches = iter(self._sampler)
+            self._batches = self._open_pure(self._sampler)
             return
         if self._replaying:
             generators.set_states(self._parts, self.trail.generators or {})

@@ -30,7 +30,7 @@ def take_up(order: Order, cursor: Cursor, read: Callable[[Reader], Tasks], seede
     """The numbered batches of the cursor's pass, from its position or before."""
     saved = cursor.trail
     if order.is_pure() or not saved.loaded or (saved.opening is None and not saved.anchors):
-        return read(order.reader(saved, cursor.delivered))
+        return read(order.reader(saved, cursor.delivered, seeded))
     ways = _Ways(order, cursor, read, seeded)
     if saved.anchors:
         return ways.from_anchor(saved.anchors[-1])
@@ -165,7 +165,7 @@ class _Ways:
         cursor = self._cursor
         vars(cursor.draws).update(vars(self._draws))
         cursor.trail = replace(trail, anchors=list(trail.anchors))
-        self._reader = self._order.reader(cursor.trail, cursor.delivered)
+        self._reader = self._order.reader(cursor.trail, cursor.delivered, self._seeded)
         self._reader.trial = trial
         return self._read(self._reader)
 

@@ -4,6 +4,8 @@ import os
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastloader._base.stats import Meter
 from fastloader._batches.fetch import Mark
 
@@ -59,9 +61,12 @@ class Pool(ABC):
             if tasks
         )
 
-    def _file(self, worker: int, ticket: int, answer: Answer, busy_s: float) -> None:
+    def _file(
+        self, worker: int, ticket: int, answer: Answer, busy_s: float = 0.0, fetch_s: float = 0.0
+    ) -> None:
         del self.tasks[worker][ticket]
         self._meter.busy_s += busy_s
+        self._meter.fetch_s += fetch_s
         if ticket >= self._first_wanted:
             self.answers[ticket] = answer
 
@@ -82,8 +87,13 @@ class Pool(ABC):
     def _stack(self, worker: int) -> str: ...
 
 
+def listed(index: Any) -> Any:
+    """For a message, where an array would be abridged."""
+    return index.tolist() if isinstance(index, np.ndarray) else index
+
+
 def _describe(index: Any) -> str:
     if index is None:
         return "its next batch"
-    text = repr(index)
+    text = repr(listed(index))
     return f"indices {text if len(text) <= 4000 else text[:4000] + '...'}"

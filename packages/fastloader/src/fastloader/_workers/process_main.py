@@ -1,8 +1,9 @@
 """The life of a worker process.
 
 It reads `Begin` messages and tasks `(ticket, seed, freed slots, index)`, and answers each task, in
-order, with `(ticket, parcel, mark, seconds of work, shortage)`. The parcel is None at the end of a
-stream. It leaves when the channel closes, and is killed when its lifeline does.
+order, with `(ticket, parcel, mark, seconds of work, seconds of those in fetching, shortage)`. The
+parcel is None at the end of a stream. It leaves when the channel closes, and is killed when its
+lifeline does.
 """
 
 import contextlib
@@ -79,7 +80,7 @@ class _Worker:
             cast = not job.seeded  # seeded batches must not depend on there being workers
             self._collate = collation.accelerated(job.collate_fn, self._packer.empty, cast=cast)
             collation.replace_stock_rules(cast=cast)
-            self._fetcher = MapFetcher(job, self._collate)
+            self._fetcher = MapFetcher(job, self._packer.empty, self._collate)
         except Exception as error:
             self._broken = self._failure = self._describe(error)
 
@@ -108,10 +109,14 @@ class _Worker:
             self._slots.free(freed)
         packer.start()
         parcel: Parcel | None
+        fetch_s = 0.0
         try:
             if seed is not None:
                 seeds.reseed(seed)
-            parcel = packer.finish(self._failure or self._fetcher.fetch(unpack(index)))
+            indices, fetching = unpack(index), perf_counter()
+            value = self._failure or self._fetcher.fetch(indices)
+            fetch_s = perf_counter() - fetching
+            parcel = packer.finish(value)
         except Exception as error:
             if self._stream and isinstance(error, StopIteration):
                 parcel = None
@@ -120,7 +125,7 @@ class _Worker:
                 parcel = packer.finish(self._describe(error))
         mark = tuple(self._stream.mark()) if self._stream else None
         shortage, packer.shortage = packer.shortage, None
-        return ticket, parcel, mark, perf_counter() - started, shortage
+        return ticket, parcel, mark, perf_counter() - started, fetch_s, shortage
 
     def _publish(self, base_seed: int) -> None:
         job, number = self._job, self._number

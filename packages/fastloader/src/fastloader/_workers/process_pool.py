@@ -12,7 +12,7 @@ from fastloader._base.stats import Meter
 from fastloader._batches.fetch import Job, Mark
 from fastloader._memory.parcels import Packer, unpack
 from fastloader._workers.failure import Failure
-from fastloader._workers.pool import Answer, Begin, Pool
+from fastloader._workers.pool import Answer, Begin, Pool, listed
 from fastloader._workers.process_handle import WorkerProcess
 
 _MAX_DEATHS_PER_TASK = 3
@@ -118,14 +118,14 @@ class ProcessPool(Pool):
 
     def _send(self, worker: int, ticket: int, index: Any, seed: int | None) -> None:
         if worker not in self._workers:
-            self._file(worker, ticket, Answer(StopIteration), 0.0)
+            self._file(worker, ticket, Answer(StopIteration))
             return
         self._packer.start()
         try:
             parcel = self._packer.finish(index)
         except Exception as error:
             failure = Failure.of(error, f"sending indices to DataLoader worker process {worker}")
-            self._file(worker, ticket, Answer(failure), 0.0)
+            self._file(worker, ticket, Answer(failure))
             return
         process = self._workers[worker]
         freed = process.slots.reclaim() if process.slots else []
@@ -148,12 +148,12 @@ class ProcessPool(Pool):
             self._poller.modify(worker.channel.socket, select.POLLIN)
 
     def _accept(self, worker: WorkerProcess, message: tuple[Any, ...]) -> None:
-        ticket, parcel, mark, busy_s, shortage = message
+        ticket, parcel, mark, busy_s, fetch_s, shortage = message
         try:
             value = StopIteration if parcel is None else unpack(parcel, worker.slots)
         except Exception as error:
             value = Failure.of(error, f"unpickling a batch of DataLoader worker {worker.number}")
-        self._file(worker.number, ticket, Answer(value, mark and Mark(*mark)), busy_s)
+        self._file(worker.number, ticket, Answer(value, mark and Mark(*mark)), busy_s, fetch_s)
         if parcel is None and not self._persistent:
             self._done.add(worker.number)
         if shortage and self._max_lent is not None:
@@ -177,12 +177,12 @@ class ProcessPool(Pool):
         if number in self._done:  # torch would have stopped it already
             self._remove(worker)
             for owed in list(tasks):
-                self._file(number, owed, Answer(StopIteration), 0.0)
+                self._file(number, owed, Answer(StopIteration))
             return
         ticket = next(iter(tasks), None)
         self._deaths[ticket] += 1
         if ticket is not None and not self._job.iterable:
-            news += f"\nIt was loading indices {tasks[ticket][0]!r}."
+            news += f"\nIt was loading indices {listed(tasks[ticket][0])!r}."
         if (
             not self._job.seeded
             or self._job.iterable

@@ -10,6 +10,7 @@ from typing import Any
 from fastloader._base.iteration import owned
 from fastloader._base.stats import Meter
 from fastloader._batches.fetch import Job, MapFetcher
+from fastloader._memory.buffers import Buffers
 from fastloader._workers.failure import Failure
 from fastloader._workers.pool import Answer, Begin, Pool
 
@@ -20,7 +21,7 @@ class ThreadPool(Pool):
     def __init__(self, job: Job, meter: Meter) -> None:
         super().__init__(job.num_workers, meter)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in self.tasks]
-        self._outbox: SimpleQueue[tuple[int, int, Answer, float]] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[int, int, Answer, float, float]] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._run, args=(job, i), name=f"fastloader-{i}", daemon=True)
             for i in range(job.num_workers)
@@ -61,7 +62,7 @@ class ThreadPool(Pool):
 
     def _run(self, job: Job, worker: int) -> None:
         where = f"in DataLoader worker thread {worker}"
-        fetcher = MapFetcher(job)
+        fetcher = MapFetcher(job, Buffers())
         broken = None
         try:
             if job.worker_init_fn is not None:
@@ -74,5 +75,6 @@ class ThreadPool(Pool):
                 value = broken or fetcher.fetch(task[1])
             except BaseException as error:
                 value = Failure.of(error, where)
-            self._outbox.put((worker, task[0], Answer(value), perf_counter() - started))
+            busy_s = perf_counter() - started
+            self._outbox.put((worker, task[0], Answer(value), busy_s, busy_s))
             del value
