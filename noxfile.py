@@ -115,7 +115,7 @@ def ecosystem(session: nox.Session) -> None:
 def trainers(session: nox.Session) -> None:
     """param-store and fastloader under Lightning, Accelerate and transformers' Trainer."""
     members = ["packages/spec-core", "packages/param-store", "packages/fastloader"]
-    libraries = ["lightning", "accelerate", "transformers", "datasets", "pandas"]
+    libraries = ["lightning", "accelerate", "transformers", "datasets", "pandas", "torchdata"]
     tools = ["onnx", "onnxscript", "onnxruntime", "pytest", "pytest-timeout"]
     install(session, members, [], *libraries, *tools)
     pytest(session, "integration/trainers/tests", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")

@@ -171,6 +171,19 @@ def test_accelerate_skips_to_the_rest_of_the_same_epoch(stream):
         accelerate.skip_first_batches(prepared, 4)
 
 
+def test_a_prepared_loaders_stored_state_resumes():
+    from accelerate import Accelerator
+
+    state, want = torch.load(Path(__file__).parent / "fixtures/v2/prepared.pt", weights_only=True)
+    assert state["prepared"] == [0, 1, 2, False]
+    for each in (state, {key: value for key, value in state.items() if key != "prepared"}):
+        prepared = fastloader.prepare(Accelerator(cpu=True), DataLoader(range(9), 2, True, seed=0))
+        prepared.load_state_dict(each)
+        assert_same(epochs(prepared, 2), want)
+    with pytest.raises(ValueError, match="damaged"):
+        prepared.load_state_dict(state | {"prepared": [0, -1, 2, False]})
+
+
 def test_accelerate_resumes_on_two_processes(tmp_path):
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}

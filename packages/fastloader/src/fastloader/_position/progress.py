@@ -73,7 +73,7 @@ class Progress:
     """Shared by a loader and its iterators."""
 
     stream_unread = False  # `StreamFetcher.unread`, for a dataset that is read in this process
-    to_skip = 0  # batches to leave out of the next pass over a map-style dataset
+    to_skip = 0  # the next pass over a map-style dataset starts at this batch, or later
     _left_at: int | None = (
         None  # where the caller left its last pass, if it did not ask past the end
     )
@@ -103,7 +103,7 @@ class Progress:
     def upcoming(self) -> Cursor:
         """Where a pass that began now would start."""
         cursor = self._unskipped()
-        cursor.position += self.to_skip
+        cursor.position = max(cursor.position, self.to_skip)
         return cursor
 
     def _unskipped(self) -> Cursor:
