@@ -151,6 +151,29 @@ def what_would_part_the_ranks_is_reported(shared):
         nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
 
 
+def tables_in_process_start_as_the_first_ranks(dtype):
+    def converted(rank):
+        torch.manual_seed(rank)
+        return ps.Embedding.from_torch(nn.Embedding(5 + rank, 2, dtype=dtype), ps.connect(), "t")
+
+    layer = converted(dist.get_rank())
+    ps.StoreOptimizer(layer, process_group=dist.group.WORLD)
+    torch.testing.assert_close(layer.state_dict(), converted(0).state_dict(), rtol=0, atol=0)
+
+
+def a_rank_that_has_trained_is_not_late(shared):
+    layer, rank = ps.Embedding(shared.table("late", 2), persistent=True), dist.get_rank()
+    optimizer, state = ps.StoreOptimizer(layer, process_group=dist.group.WORLD), layer.state_dict()
+    for loader in range(2):
+        dist.barrier()
+        if rank == loader:
+            layer.load_state_dict(state)
+            assert layer.table.step == 0
+        dist.barrier()
+        layer(torch.tensor([rank])).sum().backward()
+        optimizer.step()
+
+
 def on_each_rank(rank, folder, addresses):
     torch.set_num_threads(1)
     warnings.simplefilter("error", RuntimeWarning)
@@ -167,7 +190,10 @@ def on_each_rank(rank, folder, addresses):
     a_failed_backward_leaves_the_next_one_averaged(ps.connect())
     unequal_passes_are_reported(ps.connect())
     a_checkpoint_goes_through_the_wrapper(ps.connect(), folder / "dcp")
+    for dtype in torch.float32, torch.bfloat16:
+        tables_in_process_start_as_the_first_ranks(dtype)
     with ps.connect(addresses) as shared:
+        a_rank_that_has_trained_is_not_late(shared)
         trains_as_one(shared, no_table_used, (2, 3), overflow=lambda x: x.items(torch.tensor(0)))
         dist.barrier()
         what_would_part_the_ranks_is_reported(shared)

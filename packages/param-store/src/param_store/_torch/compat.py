@@ -26,6 +26,11 @@ def break_graph_if_inspected(why: str) -> None:
         raise torch._dynamo.exc.Unsupported(why)
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """In place, since it was made."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 

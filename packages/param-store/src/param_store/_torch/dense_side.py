@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from param_store._base.errors import warn
 from param_store._torch.stand_ins import StandIn
 from param_store._torch.table_group import TableGroup, pack_all
 
@@ -28,6 +29,7 @@ class DenseSide:
                 "evaluates the model several times a step; rows take one gradient a step"
             )
         self.optimizer, self._first = optimizer, len(optimizer.param_groups)
+        self._has_warned = False
 
     def release_stand_ins(self) -> None:
         """It has them if it was given `model.parameters()` after an earlier `StoreOptimizer`."""
@@ -43,6 +45,21 @@ class DenseSide:
             _refuse_table(group, "param_group")
         self.optimizer.add_param_group(group)
         self.release_stand_ins()
+
+    def step(self, tables: list[TableGroup]) -> None:
+        is_scheduled = any("initial_lr" in group for group in self.optimizer.param_groups)
+        if is_scheduled and not self._has_warned and "initial_lr" not in tables[0].param_group:
+            self._has_warned = True
+            warn(
+                "dense has a scheduler of its own, which leaves the rows at their first rate. To "
+                "schedule both, make it after the StoreOptimizer, and give it that"
+            )
+        self.optimizer.step()
+
+    def take_groups(self, groups: list[Group]) -> None:
+        """From a list like `around`'s."""
+        self.optimizer.param_groups = [group for group in groups if not is_of_table(group)]
+        self._first = list(map(is_of_table, groups)).index(True)
 
     def around(self, tables: list[Group]) -> list[Group]:
         groups = self.optimizer.param_groups

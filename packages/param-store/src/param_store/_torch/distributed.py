@@ -22,10 +22,23 @@ class HasGradient(Protocol):
     def gradient(self) -> TableGradient: ...
 
 
+def _device_of(group: dist.ProcessGroup) -> torch.device:
+    return torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+
+
+def of_first_rank(values: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """That rank's `values`, which have the dtype and the number of axes of this one's."""
+    shape = gather(torch.tensor([0, *values.shape], device="cpu"), group)[0][1:].tolist()
+    own = values if group.rank() == 0 else values.new_empty(shape)
+    own = devices.upload(own, _device_of(group))
+    if own.numel():
+        dist.broadcast(own, dist.get_global_rank(group, 0), group)
+    return devices.download(own)
+
+
 def gather(values: torch.Tensor, group: dist.ProcessGroup) -> list[Array]:
     """Every rank's `values`, which have one shape."""
-    device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
-    values = devices.upload(values, device)
+    values = devices.upload(values, _device_of(group))
     parts = [torch.empty_like(values) for _ in range(group.size())]
     dist.all_gather(parts, values, group)
     return [devices.download(part).numpy() for part in parts]

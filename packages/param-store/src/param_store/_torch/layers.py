@@ -43,6 +43,7 @@ fetched: ContextVar[Fetched | None] = ContextVar("fetched", default=None)
 class StoreLayer(StandInModule):
     _anchor: Anchor
     _like: Tensor
+    _was_switched = False  # by its own `requires_grad_`
 
     def __init__(self, table: Table, padding_idx: int | None, persistent: bool = False) -> None:
         super().__init__(table, persistent)
@@ -62,6 +63,7 @@ class StoreLayer(StandInModule):
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         self._anchor.requires_grad_(requires_grad)
+        self._was_switched = True
         if (stand_in := self._stand_in) is not None:
             stand_in.times_switched_off = 0
         return self
@@ -124,7 +126,11 @@ class StoreLayer(StandInModule):
         raise export_refusal(self)
 
     def extra_repr(self) -> str:
-        return f"{self.table.name!r}, dim={self.table.dim}" + ", persistent=True" * self.persistent
+        try:
+            size = f"dim={self.table.dim}"
+        except KeyError:
+            size = "dropped"
+        return f"{self.table.name!r}, {size}" + ", persistent=True" * self.persistent
 
 
 class _ZeroGrad:

@@ -28,7 +28,9 @@ def step(tables: list[TableGroup], group: dist.ProcessGroup | None) -> None:
     failed = True
     try:
         # Shards get the mean from the first rank; a store in process is each rank's own.
-        _push([pair for pair in due if group.rank() == 0 or _is_in_process(pair[0])])
+        _push([pair for pair in due if group.rank() == 0 or is_in_process(pair[0])])
+        for table, _ in due:  # so that no rank's next load passes for a late one
+            table.table._client.note_change(table.table.name)
         failed = False
     finally:
         # Also the barrier that keeps any trainer from pulling before the push has landed.
@@ -49,7 +51,7 @@ def _push(due: list[tuple[TableGroup, Gradient]]) -> None:
         client.push(own_pushes)
 
 
-def _is_in_process(table: TableGroup) -> bool:
+def is_in_process(table: TableGroup) -> bool:
     return isinstance(table.table._client.transport, LocalTransport)
 
 
@@ -61,7 +63,7 @@ def warn_if_ranks_drift(tables: list[TableGroup], *, has_dense: bool) -> None:
         "Give StoreOptimizer process_group=torch.distributed.group.WORLD to keep them equal, or a "
         "group of this rank alone if they are meant to differ"
     )
-    if own := [table.table.name for table in tables if _is_in_process(table)]:
+    if own := [table.table.name for table in tables if is_in_process(table)]:
         warn(
             f"each of the {ranks} ranks trains its own copy of the tables {own}, so their rows "
             f"will differ. {remedy}"

@@ -5,7 +5,7 @@ Such a `grad` has a row for each id of the step, whatever the shape of its tenso
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from param_store._base.errors import warn
 from param_store._torch import compat
 from param_store._torch.gradients import TableGradient, drop
+from param_store._torch.handles import Table
 from param_store._torch.table_module import TableModule
 
 NAME = "rows_stand_in"
@@ -88,13 +89,20 @@ class StandIn(_ShowsRows):
     """
 
     _owners: "weakref.WeakKeyDictionary[object, torch.optim.Optimizer] | None" = None
+    _anchors: Sequence[Anchor] = ()  # of the layers that switching it on thaws
     times_switched_off = 0
 
-    def serve(self, owner: object, dense: torch.optim.Optimizer, gradient: TableGradient) -> None:
+    def serve(
+        self,
+        owner: object,
+        dense: torch.optim.Optimizer,
+        gradient: TableGradient,
+        anchors: Sequence[Anchor],
+    ) -> None:
         """Shows `gradient` while `owner` lives, and not to a later optimizer of all parameters."""
         if self._owners is None:
             self._owners = weakref.WeakKeyDictionary()
-        self._owners[owner], self.gradient = dense, gradient
+        self._owners[owner], self.gradient, self._anchors = dense, gradient, anchors
 
     def _shown(self) -> Tensor | None:
         return self.gradient.shown(self.device) if self.gradient and self._owners else None
@@ -106,6 +114,8 @@ class StandIn(_ShowsRows):
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         self.times_switched_off = 0 if value else self.times_switched_off + 1
+        for anchor in self._anchors if value else ():
+            anchor.requires_grad_()
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
@@ -127,8 +137,25 @@ class StandIn(_ShowsRows):
         return False
 
 
+class Family(weakref.WeakSet["StandInModule"]):
+    """A layer and its copies, which all hold this one set."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
 class StandInModule(TableModule):
     """A module that may be given a stand-in, and keeps it out of its state."""
+
+    def __init__(self, table: Table, persistent: bool) -> None:
+        super().__init__(table, persistent)
+        self._family = Family([self])
+        self._is_original = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._family.add(self)
+        self._is_original = False
 
     @property
     def _stand_in(self) -> StandIn | None:

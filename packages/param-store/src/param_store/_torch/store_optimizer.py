@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 from param_store._base.optimizers import real
 from param_store._connection.client import Client
-from param_store._torch import compat, distributed, gradients, pushing, table_group
+from param_store._torch import compat, distributed, gradients, pushing, replicas, table_group
 from param_store._torch.averaging import BackwardAverager
 from param_store._torch.dense_side import DenseSide, Group, is_of_table
+from param_store._torch.freezing import warn_if_left_unfrozen
+from param_store._torch.group_list import GroupList
 from param_store._torch.layers import StoreLayer, extend_zero_grad
 from param_store._torch.table_group import TableGroup
 
@@ -50,6 +53,10 @@ class StoreOptimizer(torch.optim.Optimizer):
         side = None if dense is None else DenseSide(dense)
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise TypeError(f"process_group must be a group with this rank, got {process_group!r}")
+        for table in filter(pushing.is_in_process, tables):
+            # Programs with neither option may count on this call not being collective.
+            if process_group is not None and (side is not None or table.is_persistent()):
+                replicas.follow_first_rank(table.table, process_group)
         self._parts = _Parts()
         options = [table.table.optimizer._options() for table in tables]
         shared = {key: value for key, value in options[0].items() if all(key in o for o in options)}
@@ -65,8 +72,10 @@ class StoreOptimizer(torch.optim.Optimizer):
             return
         self.defaults = side.optimizer.defaults
         side.release_stand_ins()
+        warn_if_left_unfrozen(model)
         for table in tables:
-            table.add_stand_in(self.defaults).serve(parts, side.optimizer, table.gradient)
+            anchors = [x._anchor for x in table.layers if not x.table._client.read_only]
+            table.add_stand_in(self.defaults).serve(parts, side.optimizer, table.gradient, anchors)
         if process_group is not None:
             parts.averager = BackwardAverager(tables, process_group)
             parts.averager.watch(p for g in side.optimizer.param_groups for p in g["params"])
@@ -81,18 +90,25 @@ class StoreOptimizer(torch.optim.Optimizer):
             own: list[Group] = vars(self)["param_groups"]
             return own
         groups = [table.param_group for table in parts.tables]
-        return groups if parts.dense is None else parts.dense.around(groups)
+        groups = groups if parts.dense is None else parts.dense.around(groups)
+        return GroupList(groups, partial(setattr, self, "param_groups"))
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
         if not (parts := self._parts).tables:
             vars(self)["param_groups"] = groups
             return
-        own = table_group.in_order(parts.tables, self._of_tables(groups))
+        own = table_group.in_order(parts.tables, self._of_tables(groups), "param_groups")
         for table, group in zip(parts.tables, own, strict=True):
             table.param_group = group
         if parts.dense is not None:
-            parts.dense.optimizer.param_groups = [g for g in groups if not is_of_table(g)]
+            known = {id(p) for group in parts.dense.optimizer.param_groups for p in group["params"]}
+            parts.dense.take_groups(groups)
+            if parts.averager is not None:
+                params = (
+                    p for group in parts.dense.optimizer.param_groups for p in group["params"]
+                )
+                parts.averager.watch(p for p in params if id(p) not in known)
 
     def _of_tables(self, groups: list[Group]) -> list[Group]:
         return groups if self._parts.dense is None else list(filter(is_of_table, groups))
@@ -180,7 +196,9 @@ class StoreOptimizer(torch.optim.Optimizer):
         state = dict(state_dict)
         for hook in compat.state_hooks(self, "load_state_dict_pre"):
             state = hook(self, state) or state
-        saved = table_group.in_order(parts.tables, self._of_tables(state["param_groups"]))
+        saved = table_group.in_order(
+            parts.tables, self._of_tables(state["param_groups"]), "state_dict"
+        )
         for table, group in zip(parts.tables, saved, strict=True):
             table.check(group)
         if parts.dense is not None:
@@ -223,7 +241,7 @@ class StoreOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._step_rows()
         if self._parts.dense is not None:
-            self._parts.dense.optimizer.step()
+            self._parts.dense.step(self._parts.tables)
         return loss
 
     @compat.never_compiled

@@ -9,6 +9,7 @@ from param_store._base.errors import warn
 from param_store._base.optimizers import RowOptimizer
 from param_store._connection.client import TablePush
 from param_store._torch import stand_ins, step_marks
+from param_store._torch.copied_layers import CopiedStandIns
 from param_store._torch.gradients import Gradient, TableGradient
 from param_store._torch.layers import StoreLayer
 from param_store._torch.stand_ins import StandIn
@@ -16,6 +17,10 @@ from param_store._torch.stand_ins import StandIn
 # {identity: {rate: {}}} in each group of a state, but not in those of release 0.1. It has keys
 # alone, since torch.distributed.checkpoint would refuse older checkpoints for lacking a new value.
 _MADE_FOR = "row_optimizer"
+_FROM_TORCH = (
+    ", as from a plain torch optimizer. To go on from a run on torch's layers, "
+    "load its weights alone"
+)
 
 
 class _Origin(NamedTuple):
@@ -35,6 +40,7 @@ class TableGroup:
         self.gradient = TableGradient([layer._pending for layer in layers])
         self._followed = self.table.optimizer
         self._origin: _Origin | None = None  # until the next step
+        self._copied: CopiedStandIns | None = None
         self._packed: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
         anchors = [layer._anchor for layer in layers]
@@ -53,6 +59,7 @@ class TableGroup:
             stand_in = StandIn(self.layers[0]._like.clone(), requires_grad=False)
         for layer in self.layers:
             layer.register_parameter(stand_ins.NAME, stand_in)
+        self._copied = CopiedStandIns(self.layers)
         # Where the defaults have betas, a scheduler that cycles momentum reads every group's.
         self._shared = {"betas": dense_defaults["betas"]} if "betas" in dense_defaults else {}
         self._group |= {"params": [stand_in]} | self._shared | self._followed._options()
@@ -96,11 +103,13 @@ class TableGroup:
             self._group, self._origin = self.param_group, None
         for layer in self.gradient.layers:
             layer.watch.stepped()
+        if self._copied is not None:
+            self._copied.warn_if_averaged(self.table.name)
 
     def _mark(self) -> dict[str, int]:
-        return {} if self._is_persistent() else step_marks.mark(self.table)
+        return {} if self.is_persistent() else step_marks.mark(self.table)
 
-    def _is_persistent(self) -> bool:
+    def is_persistent(self) -> bool:
         """Then the model's state has the rows, and may be loaded after this one."""
         return any(layer.persistent for layer in self.layers)
 
@@ -134,7 +143,7 @@ class TableGroup:
         step = saved.get(step_marks.KEY)
         if isinstance(step, dict):
             step = None if self._is_refilled(saved) else next(map(int, step), None)
-        if not self._is_persistent():
+        if not self.is_persistent():
             step_marks.check(self.table, {step_marks.KEY: step})
         own, options = _identity(optimizer), optimizer._options()
         if (other := self._origin_of(saved).identity or own) == own:
@@ -168,13 +177,17 @@ def pack_all(groups: list[TableGroup], first_index: int) -> list[dict[str, Any]]
     return packed
 
 
-def in_order(groups: list[TableGroup], saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def in_order(
+    groups: list[TableGroup], saved: list[dict[str, Any]], what: str
+) -> list[dict[str, Any]]:
     """The saved group of each table: by name, or else those that are left, in their order."""
     names, saved_names = [g.table.name for g in groups], [group.get("table") for group in saved]
     if len(saved) != len(groups):
         raise ValueError(
-            f"state_dict must have parameter groups for the {len(names)} tables {names}, "
+            f"{what} must have parameter groups for the {len(names)} tables {names}, "
             f"got {len(saved)} for {saved_names}"
+            + _FROM_TORCH
+            * (what == "state_dict" and not saved)
         )
     places: dict[Any, list[int]] = {}
     for place, name in enumerate(saved_names):

@@ -110,7 +110,8 @@ class TableModule(nn.Module):
         notes = compat.state_notes(destination)
         own_notes = notes.get(prefix[:-1], {})
         if not self.persistent:
-            if mark := step_marks.mark(self.table):
+            # What that call returns may be a template, whose notes `dcp.load` does not fill in.
+            if not compat.distributed_checkpoint_call() and (mark := step_marks.mark(self.table)):
                 own_notes |= mark | {_MARKED: name}
             return
         snapshot = snapshots.take(client, name)
