@@ -15,11 +15,17 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from fastloader import DataLoader
+from fastloader._batches import gathering
 from fastloader._batches.fetch import MapFetcher
 from helpers import assert_same, epochs, in_slot, outcome, stored
 from spec_core import flatten
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+
+
+@pytest.fixture(autouse=True)
+def _small_parts_are_gathered_too(monkeypatch):
+    monkeypatch.setattr(gathering, "_MIN_ROWS_A_PART", 1)
 
 
 @pytest.fixture
@@ -35,6 +41,7 @@ def described(batch):
     if isinstance(batch, torch.Tensor):
         plain = batch.detach().as_subclass(torch.Tensor)
         plain = plain.int_repr() if plain.is_quantized else plain.resolve_conj().resolve_neg()
+        plain = plain.view(torch.uint8) if plain.itemsize == 1 else plain  # some cannot be copied
         bits = plain.clone(memory_format=torch.contiguous_format).flatten().clone()
         strides = [s for s, n in zip(batch.stride(), batch.shape, strict=True) if n > 1]
         form = type(batch), batch.dtype, batch.shape, batch.numel() and strides
@@ -104,14 +111,11 @@ def random_dataset(rng, length, form, depth):
 
 
 def test_any_nesting_of_torchs_datasets(loads):
-    gathered = 0
     for seed in range(150):
         rng = random.Random(seed)
         dataset = random_dataset(rng, 192, random_form(rng, 2), 3)
-        loads.clear()
         assert_as_torch(dataset, rng.choice([1, 7, 96]) if seed % 3 == 0 else 96, seed % 4 > 0)
-        gathered += not loads
-    assert gathered > 100  # the others took too few rows from a part
+    assert not loads
 
 
 def test_the_usual_datasets_load_no_sample(loads, tmp_path):

@@ -22,7 +22,7 @@ _KINDS = {
     for kind in (TensorDataset, Subset, StackDataset, ConcatDataset)
     if stock_method(kind, "__getitem__")
 }
-_MIN_ROWS_A_PART = 8  # on average; with fewer, a part's fixed cost exceeds that of its samples
+_MIN_ROWS_A_PART = 16  # on average; with fewer, a part's fixed cost exceeds that of its samples
 _MAX_REST = 64  # batches
 
 
@@ -111,10 +111,10 @@ class Gatherer:
 
     def _concatenated(self, dataset: ConcatDataset[Any], index: Index, take: Take) -> Any:
         parts = list(split(dataset, index))
-        if len(parts) == 1:
-            return self._walk(parts[0][0], parts[0][1], take)
         if len(parts) * _MIN_ROWS_A_PART > len(index):
             raise Unsuited
+        if len(parts) == 1:
+            return self._walk(parts[0][0], parts[0][1], take)
         plans = [self._walk(part, inner, _plan) for part, inner, _ in parts]
         return self._merge(plans, [places for *_, places in parts], len(index), take)
 

@@ -40,6 +40,7 @@ class Rows:
         self._allocate = allocate
         self._in_worker = in_worker
         self._min_bytes = 0 if in_worker else LARGE_BYTES
+        self._wraps = False  # whether to look for negative indices first, as an exception is slow
 
     def take(self, sources: Iterable[Any], index: Index) -> list[Tensor]:
         """The same rows of each source."""
@@ -50,15 +51,17 @@ class Rows:
                 and source.is_cpu
                 and source.dtype in _REAL_DTYPES
                 and not source.requires_grad
-                and source.is_contiguous()
+                and (source.is_contiguous() or (source.layout is torch.strided and source.ndim < 5))
                 and not source.is_neg()
                 and 0 < source.nbytes // source.shape[0] * count < self._min_bytes
             ):
+                if self._wraps:
+                    tensor = torch.from_numpy(within(index, source.shape[0]))
                 try:
                     batch.append(source.index_select(0, tensor))
                     continue
                 except (IndexError, RuntimeError):  # perhaps a negative index
-                    pass
+                    self._wraps = True
             if type(source) in ARRAYS:
                 batch.append(self._of_array(np.asarray(source), within(index, len(source))))
             elif type(source) in TENSORS:
