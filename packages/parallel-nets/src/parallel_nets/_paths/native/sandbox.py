@@ -60,8 +60,6 @@ _FORBIDDEN = frozenset(
 @functools.lru_cache(1024)
 def _stays_inside(code: types.CodeType, outer: tuple[str, ...]) -> bool:
     """`outer` are the variables of a closure, whose copies would take an assignment."""
-    if "__class__" in (*code.co_names, *code.co_consts):  # a stand-in would give its own
-        return False
     for step in dis.get_instructions(code):
         assigns = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer
         if assigns or step.opname in _FORBIDDEN:

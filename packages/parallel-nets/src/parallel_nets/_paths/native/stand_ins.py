@@ -1,5 +1,6 @@
 """What traced code is given in place of real objects. Any use that is not provided for gives up."""
 
+import sys
 from typing import Any, NoReturn
 
 _USES = """
@@ -26,9 +27,18 @@ class StandIn:
         object.__setattr__(self, "_meaning", meaning)
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "__class__":  # which `isinstance` asks for
-            return type(self)
+        if name == "__class__":
+            return own_class(self)
         raise Untraceable(f"it uses .{name}")
+
+
+def own_class(stand_in: StandIn) -> type:
+    """For our own `isinstance`. Traced code, whose globals are no plain dict, would be misled."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__getattribute__":
+        frame = frame.f_back
+    require(type(frame.f_globals) is dict, "it uses .__class__")
+    return type(stand_in)
 
 
 def meaning(stand_in: StandIn) -> Any:
@@ -81,7 +91,7 @@ class Namespace(StandIn):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        return type(self) if name == "__class__" else meaning(self)(name)
+        return own_class(self) if name == "__class__" else meaning(self)(name)
 
 
 class Instance(StandIn):
@@ -91,7 +101,7 @@ class Instance(StandIn):
 
     def __getattribute__(self, name: str) -> Any:
         box, value = meaning(self)
-        return type(self) if name == "__class__" else box.attribute(self, value, name)
+        return own_class(self) if name == "__class__" else box.attribute(self, value, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return special_method(self, "__call__")(*args, **kwargs)
