@@ -41,6 +41,7 @@ COMMANDS = {
     "param-store-shard": [sys.executable, PARAM_STORE, "shard", "--rows=4000000"],
     "param-store-fbgemm": [*WITH_FBGEMM, "python", PARAM_STORE, "fbgemm"],
     "fastloader": [sys.executable, "packages/fastloader/benchmarks/speed.py"],
+    "fastloader-in-memory": [sys.executable, "packages/fastloader/benchmarks/in_memory.py"],
 }
 
 
