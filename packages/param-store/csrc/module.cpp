@@ -119,8 +119,28 @@ void bind_rows(nb::module_& module) {
   def(rows, "get", [](Rows& self, size_t start, const Out& out) {
     const size_t stride = self.records.stride(), count = out.nbytes() / stride;
     require(out.nbytes() % stride == 0 && start + count <= self.records.size());
-    for (size_t i = 0; i < count; ++i) {
-      std::memcpy(bytes_of(out) + i * stride, self.records.at(start + i), stride);
+    for (size_t i = 0; i < count; ++i) self.get(start + i, bytes_of(out) + i * stride);
+  });
+  rows.def_rw("epoch", &Rows::epoch);
+  def(rows, "locate", [](Rows& self, const Ids& ids, const OutIds& places) {
+    require(places.size() == ids.size());
+    self.records.for_each(ids.data(), ids.size(), sizeof(Record), [&](size_t i, Record*) {
+      places.data()[i] = self.records.number_of(ids.data()[i]);
+    });
+  });
+  def(rows, "take", [](Rows& self, const Ids& places, const Out& out) {
+    const size_t stride = self.records.stride();
+    require(out.nbytes() == places.size() * stride);
+    require_below(places, self.records.size());
+    for (size_t i = 0; i < places.size(); ++i) {
+      self.get(places.data()[i], bytes_of(out) + i * stride);
+    }
+  });
+  def(rows, "epochs", [](Rows& self, const Ids& places, const OutIds& out) {
+    require(out.size() == places.size());
+    require_below(places, self.records.size());
+    for (size_t i = 0; i < places.size(); ++i) {
+      out.data()[i] = self.records.at(places.data()[i])->epoch;
     }
   });
   def(rows, "put", [](Rows& self, const In& records) {

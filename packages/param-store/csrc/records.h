@@ -20,9 +20,11 @@ using native::map_pages, native::Pages;
 // The start of a record. Its values and slots follow.
 struct Record {
   int64_t id;
-  int64_t touched;  // the table's step when the row was last written
+  int64_t touched : 48;  // the table's step when the row was last written
+  uint64_t epoch : 16;   // which two saves that write fell between
   char* data() { return reinterpret_cast<char*>(this + 1); }
 };
+static_assert(sizeof(Record) == 16);
 
 class Records {
  public:
@@ -71,6 +73,12 @@ class Records {
     return entry ? record_of(entry) : nullptr;
   }
 
+  // The record's number, or -1.
+  int64_t number_of(int64_t id) const {
+    return static_cast<int64_t>(index()[position_of(id)] & kNumberMask) - 1;
+  }
+
+  // The last record moves into the gap.
   void erase(int64_t id) {
     uint64_t* entries = index();
     size_t hole = position_of(id);

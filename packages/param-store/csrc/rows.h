@@ -63,7 +63,7 @@ class Rows {
         if (!record) record = create<decltype(value), decltype(real)>(ids[i], step, !values);
         if (!values) return;
         std::memcpy(record->data(), values + i * bytes, bytes);
-        record->touched = step;
+        stamp(record, step);
       });
     });
   }
@@ -77,7 +77,7 @@ class Rows {
     auto update_one = [&](auto value, auto real, size_t i, Record* record, float* wide) {
       using Value = decltype(value);
       using Real = decltype(real);
-      record->touched = step;
+      stamp(record, step);
       Value* row = reinterpret_cast<Value*>(record->data());
       const Real* grad = reinterpret_cast<const Real*>(grads) + i * dim;
       if constexpr (std::is_same_v<Value, Real>) {
@@ -111,15 +111,26 @@ class Rows {
   // Stores whole records [count, stride], replacing any with the same id.
   void put(const char* source, size_t count) {
     for (size_t i = 0; i < count; ++i, source += records.stride()) {
-      int64_t id;
-      std::memcpy(&id, source, sizeof id);
-      Record* record = records.find(id);
-      std::memcpy(record ? record : records.append(id), source, records.stride());
+      int64_t head[2];  // the id and the step
+      std::memcpy(head, source, sizeof head);
+      Record* record = records.find(head[0]);
+      if (!record) record = records.append(head[0]);
+      std::memcpy(record->data(), source + sizeof head, records.stride() - sizeof head);
+      stamp(record, head[1]);
     }
+  }
+
+  // Copies a record out as `put` takes it, with all 64 bits for its step.
+  void get(size_t number, char* out) const {
+    Record* record = records.at(number);
+    const int64_t head[2] = {record->id, record->touched};
+    std::memcpy(out, head, sizeof head);
+    std::memcpy(out + sizeof head, record->data(), records.stride() - sizeof head);
   }
 
   const RowFormat format;
   Records records;
+  uint16_t epoch = 0;  // what each write marks its record with
 
  private:
   static constexpr size_t kMissBytes = 128;  // finding a row costs as much as moving this
@@ -130,6 +141,11 @@ class Rows {
     if (format.dtype == Dtype::kFloat32) return run_on(isa_, [&] { body(float{}, float{}); });
     if (format.dtype == Dtype::kFloat64) return run_on(isa_, [&] { body(double{}, double{}); });
     run_on(isa_, [&] { body(uint16_t{}, float{}); });
+  }
+
+  void stamp(Record* record, int64_t step) const {
+    record->touched = step;
+    record->epoch = epoch;
   }
 
   uint64_t row_key(int64_t id) const { return mix(format.key ^ draw(id, 2)); }
@@ -168,7 +184,7 @@ class Rows {
   template <class Value, class Real>
   Record* create(int64_t id, int64_t step, bool with_values) {
     Record* record = records.append(id);
-    record->touched = step;
+    stamp(record, step);
     std::memset(record->data(), 0, records.stride() - sizeof(Record));
     if (with_values) initial_values(id, reinterpret_cast<Value*>(record->data()));
     const size_t first = std::min(format.dim, slot_width(format.rule, format.dim));

@@ -13,6 +13,7 @@ import torch
 
 import param_store as ps
 from helpers import V1, channel_to, known, written
+from param_store._protocol.message import Message
 
 SESSION = V1 / "session"
 
@@ -33,8 +34,17 @@ def test_the_same_session_sends_answers_and_stores_the_same_bytes(tmp_path):
         return {p.relative_to(root): p.read_bytes() for p in root.rglob("*") if p.is_file()}
 
     def without_describes(root):
-        """Today's client asks about one table where that one asked about all."""
-        return [c for c in calls(root) if b'"describe"' not in base64.b64decode(c["request"])]
+        """Today's client asks about one table where that one asked about all.
+
+        It also names its dumps, and fixes a checkpoint's instant in a call of its own.
+        """
+        kept = []
+        for call in calls(root):
+            request = Message.decode(base64.b64decode(call["request"]))
+            if request.header.pop("save", None):
+                call["request"] = base64.b64encode(request.encode()).decode()
+            kept += [call] * (request.header.get("op") not in ("describe", "freeze"))
+        return kept
 
     written.session(tmp_path)
     assert without_describes(tmp_path) == without_describes(SESSION)

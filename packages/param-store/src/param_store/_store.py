@@ -3,9 +3,10 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NoReturn, Self, overload
 
 import numpy as np
 import torch
@@ -13,7 +14,14 @@ import torch
 from param_store._base.errors import warn
 from param_store._base.optimizers import RowOptimizer, optimizer_from_json, real
 from param_store._base.settings import DISTRIBUTIONS, Settings, check_name, dense_dim
-from param_store._connection import descriptions, grpc_transport, housekeeping, save_load, snapshots
+from param_store._connection import (
+    descriptions,
+    grpc_transport,
+    housekeeping,
+    save_load,
+    saves,
+    snapshots,
+)
 from param_store._connection.client import Client
 from param_store._connection.grpc_transport import GrpcTransport, PathLike
 from param_store._connection.transport import LocalTransport, Transport
@@ -179,9 +187,38 @@ class Store:
             for name, table in self._client.refresh()["tables"].items()
         }
 
-    def save(self, path: PathLike) -> None:
-        """Writes a checkpoint to the directory `path` on this machine, atomically."""
-        save_load.save(self._client, Path(path))
+    @overload
+    def save(
+        self, path: PathLike, *, base: PathLike | None = None, wait: Literal[True] = True
+    ) -> None: ...
+
+    @overload
+    def save(
+        self, path: PathLike, *, base: PathLike | None = None, wait: Literal[False]
+    ) -> Future[None]: ...
+
+    @overload
+    def save(
+        self, path: PathLike, *, base: PathLike | None = None, wait: bool
+    ) -> Future[None] | None: ...
+
+    def save(
+        self, path: PathLike, *, base: PathLike | None = None, wait: bool = True
+    ) -> Future[None] | None:
+        """Writes a checkpoint to the directory `path` on this machine, atomically.
+
+        With `base`, an earlier save of this store, it holds only what changed since, and needs
+        that one to load. With `wait=False` it returns a future as soon as the instant is fixed.
+        """
+        if base is not None and not isinstance(base, str | os.PathLike):
+            raise TypeError(f"base must be the path of an earlier save, got {base!r:.200}")
+        if not isinstance(wait, bool):
+            raise TypeError(f"wait must be True or False, got {wait!r:.200}")
+        arguments = self._client, Path(path), None if base is None else Path(base), warn
+        if not wait:
+            return saves.start(*arguments)
+        saves.save(*arguments)
+        return None
 
     def load(
         self,
@@ -193,14 +230,21 @@ class Store:
         """Replaces everything with a checkpoint, ours or ElasticDL's, from any shard count.
 
         With `tables`, only those names are loaded, and the rest of the store stays as it is.
-        A checkpoint in the shards' own directories is given as a list of those. `optimizer` is
-        for ElasticDL's checkpoints, which record none. A `RuntimeWarning` names the tables that
-        are dropped or redefined, and a shard's log that is left out.
+        A checkpoint in the shards' own directories is given as a list of those; `latest` comes
+        with its log. `optimizer` is for ElasticDL's checkpoints, which record none. A
+        `RuntimeWarning` names the tables that are dropped or redefined, and changes that are lost.
         """
         paths = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(p) for p in path]
         if not paths:
             raise ValueError("path must name a checkpoint, got an empty list")
         names = None if tables is None else _names(tables)
+        with self._client.saving:
+            self._client.await_save()
+            self._load(paths, optimizer, names)
+
+    def _load(
+        self, paths: list[Path], optimizer: RowOptimizer | None, names: list[str] | None
+    ) -> None:
         if len(paths) == 1 and (folder := elasticdl_checkpoint.find(paths[0])):
             if optimizer is None:
                 shard = self._client.describe(watch=False)[0]
@@ -217,15 +261,31 @@ class Store:
 
     def checkpoint(self, name: str) -> None:
         """Has each shard write a checkpoint in its own directory."""
-        save_load.save_named(self._client, name)
+        with self._client.saving:
+            self._client.await_save()
+            save_load.save_named(self._client, name)
 
     def restore(self, name: str) -> None:
         """Rolls every shard back to what `checkpoint(name)` wrote."""
-        save_load.restore_named(self._client, name, warn)
+        with self._client.saving:
+            self._client.await_save()
+            save_load.restore_named(self._client, name, warn)
 
     def close(self) -> None:
-        """Ends the connection. A store in this process is freed."""
+        """Waits for a pending save, and ends the connection. A store in this process is freed."""
         self._client.close()
+
+    def __copy__(self) -> Self:
+        return type(self)(self._client)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Store cannot be pickled; save its rows with store.save(path), and call connect() "
+            "in the other process. In Lightning, use save_hyperparameters(ignore='store')"
+        )
 
     def __enter__(self) -> Self:
         return self

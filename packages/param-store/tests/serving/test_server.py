@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +16,11 @@ from helpers import channel_to
 from param_store import optim
 from param_store._launch.cli import main
 from param_store._protocol.grpc_wire import grpc
-from param_store._protocol.message import Message
 from param_store._serving import lifecycle
+from param_store._serving.grpc_server import Server
+from param_store._serving.metrics import Metrics
+from param_store._shard.engine import Engine
+from param_store._shard.handler import Handler
 
 
 def test_a_wrong_list_of_shards_is_named(cluster):
@@ -150,16 +154,29 @@ def test_a_call_past_the_servers_message_limit_is_one_step(serve):
         assert table.step == 1
 
 
-def test_a_busy_shard_is_waited_for_beyond_the_timeout(serve):
-    address = serve().address
-    with ps.connect([address]) as saver, ps.connect([address], timeout=2) as trainer:
-        saver.table("big", 2**14, initializer="zeros").pull(torch.arange(2000))
-        table, dump = trainer.table("t", 1), saver._client.dump(0)
-        assert isinstance(next(dump), Message)  # and a stalled reader keeps the shard locked
-        with ThreadPoolExecutor(1) as pool:
-            pushing = pool.submit(table.push, 1, [1])
-            time.sleep(2.5)
-            waited = not pushing.done()
-            dump.close()
+def test_a_busy_shard_is_waited_for_beyond_the_timeout():
+    engine = Engine()
+    server = Server(
+        Handler(engine, 0.05),
+        SimpleNamespace(methods=dict),
+        Metrics(engine),
+        host="127.0.0.1",
+        port=0,
+        token=None,
+        tls=None,
+    )
+    server.set_serving(True)
+    try:
+        with ps.connect([server.address], timeout=1) as trainer, ThreadPoolExecutor(1) as pool:
+            table = trainer.table("t", 1)
+
+            def push_while_busy():
+                pushing = pool.submit(table.push, 1, [1])
+                time.sleep(1.5)
+                return pushing, not pushing.done()
+
+            pushing, waited = engine.run(push_while_busy)
             pushing.result()
-        assert (waited, table.step) == (True, 1)
+            assert (waited, table.step) == (True, 1)
+    finally:
+        server.stop(0)

@@ -163,8 +163,7 @@ def test_a_long_log_starts_a_save_early(tmp_path, monkeypatch):
         assign(3)
         assert keep_house() > 3 * rows.nbytes  # over the floor, but under four times the table
     with ps.connect() as store:
-        with pytest.warns(RuntimeWarning, match="are left out"):
-            store.load(tmp_path / "latest")
+        store.load(tmp_path / "latest")
         assert len(store.table("t")) == 100
 
 

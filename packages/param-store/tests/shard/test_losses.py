@@ -20,7 +20,7 @@ from param_store._protocol import requests
 from param_store._protocol.requests import Define, Push, Request
 from param_store._serving import lifecycle
 from param_store._serving.metrics import Metrics
-from param_store._shard import checkpoint, tally
+from param_store._shard import chain, checkpoint, tally
 from param_store._shard.engine import Engine
 from param_store._shard.handler import Handler
 from spec_core import files
@@ -183,11 +183,14 @@ def test_a_number_that_release_0_1_used_twice_loses_neither_change(tmp_path):
 
 def test_loading_latest_says_what_it_lacks(tmp_path, capsys):
     killed(tmp_path, 2)
-    with pytest.warns(RuntimeWarning, match="ends at change 1, .*log are left out") as said:
-        ps.connect().load(tmp_path / "latest")
-    assert said[0].filename == __file__
+    whole = (tmp_path / "log").read_bytes()
+    (tmp_path / "log").write_bytes(whole[:-1])
+    with pytest.warns(RuntimeWarning, match="lost the acknowledged changes 3 to 3") as said:
+        (store := ps.connect()).load(tmp_path / "latest")
+    assert (said[0].filename, store.table("t").step) == (__file__, 1)
     main(["inspect", str(tmp_path / "latest")])
-    assert "are left out" in capsys.readouterr().err
+    assert "log is cut short" in capsys.readouterr().err
+    (tmp_path / "log").write_bytes(whole)
     with started(tmp_path, durable=False) as engine:
         ps.connect().load(tmp_path / "latest")  # a warning would fail the test
         push(engine)
@@ -232,7 +235,7 @@ def test_a_failed_sync_is_followed_by_a_save_at_once(tmp_path, monkeypatch):
             engine.sync()
         push(engine)  # which comes before the shard's next round, and saves by itself
     assert restart(tmp_path) == (3, None)
-    assert checkpoint.Reader(tmp_path / "latest").shards[0]["tables"]["t"]["step"] == 2
+    assert chain.Reader(tmp_path / "latest").shards[0]["tables"]["t"]["step"] == 2
 
 
 def test_a_failed_append_does_not_hide_a_sync_that_failed_beside_it(tmp_path, monkeypatch):

@@ -12,6 +12,12 @@ class BusyError(Exception):
     """A shard is saving or restoring. Nothing was done, and the client asks again."""
 
 
+class BrokenDumpError(ConnectionError):
+    """A shard went away during a dump. A new one may be tried for `patience_s`."""
+
+    patience_s = 0.0
+
+
 def message_of(error: BaseException) -> str:
     """The text of `error`, without the quotes that KeyError adds."""
     return str(error.args[0] if isinstance(error, KeyError) and error.args else error)

@@ -106,6 +106,15 @@ class Mutex:
         if not self._lock.acquire(True, patience_s):
             raise BusyError
 
+    def run(self, work: Callable[[], _T], patience_s: float = -1) -> _T:
+        """Calls `work` with the lock held. This thread may hold it already."""
+
+        def locked() -> _T:
+            self.acquire(patience_s)
+            return work()
+
+        return work() if self.held_here else ensure(locked, self.release)
+
     def release(self) -> None:
         if self._lock._is_owned():
             self._lock.release()

@@ -29,6 +29,7 @@ class TablePush(NamedTuple):
     grads: Array
     options: dict[str, Any]
     distinct: bool = False  # whether the ids are known to be
+    scheduled: bool = False  # whether the options lapse if the table gets another optimizer
 
 
 class Client(Session):
@@ -144,7 +145,7 @@ class Client(Session):
     def push(self, pushes: Sequence[TablePush]) -> None:
         """One step of several tables, checked whole and then sent in one call to each shard."""
         actions: dict[int, list[requests.Action]] = {}
-        for settings, ids, grads, options, distinct in pushes:
+        for settings, ids, grads, options, distinct, scheduled in pushes:
             check_size(settings, len(ids))
             if not distinct:
                 ids, grads = kernels.coalesce(ids, grads)
@@ -153,8 +154,9 @@ class Client(Session):
             if options:
                 checked = settings.optimizer._with(options)._options()
                 given = {key: checked[key] for key in options}
-            for shard, part in self.split(settings, ids, grads):
-                push = requests.CheckedPush(given, settings.name, *part)
+            meant_for = settings.optimizer if options and scheduled else None
+            for shard, (own_ids, own_grads) in self.split(settings, ids, grads):
+                push = requests.CheckedPush(given, settings.name, own_ids, own_grads, meant_for)
                 actions.setdefault(shard, []).append(push)
         self.change({shard: requests.Change(own) for shard, own in actions.items()})
         seen = self.seen()

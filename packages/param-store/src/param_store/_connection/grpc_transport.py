@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from param_store._base.errors import BrokenDumpError
 from param_store._base.interrupts import Errand, raise_hidden_interrupt
 from param_store._protocol import grpc_wire
 from param_store._protocol.grpc_wire import grpc
@@ -290,22 +291,34 @@ class GrpcTransport:
             messages = grpc_wire.from_parts(calls[0])
             return next(messages), messages
 
+        def sheltered(work: Callable[[], _T]) -> _T:
+            # Only the main thread is interrupted, and at exit no new thread may start.
+            is_main = threading.get_ident() == self._main_thread
+            return _sheltered(work).result() if is_main else work()
+
         def begin() -> tuple[Message, Iterator[Message]]:
-            return _sheltered(partial(open_stream, self._links[shard])).result()
+            return sheltered(partial(open_stream, self._links[shard]))
 
         try:
             begun = self._persist(shard, begin, begin, None)
             if not isinstance(begun, Exception):
                 yield begun[0]
-                while (message := _sheltered(partial(next, begun[1], None)).result()) is not None:
+                while (message := sheltered(partial(next, begun[1], None))) is not None:
                     yield message
         except grpc.RpcError as error:
-            raise self._translate(shard, error) from None
+            if error.code() not in _RETRIED:
+                raise self._translate(shard, error) from None
+            broken = BrokenDumpError(*self._translate(shard, error).args)
+            broken.patience_s = self._timeout_s
+            raise broken from None
         except GeneratorExit:
-            _sheltered(calls[0].cancel).wait()
+            sheltered(calls[0].cancel)
             raise
         except BaseException as error:
-            self._abandon([shard], error)  # which also ends the call, and so frees the shard
+            if threading.get_ident() == self._main_thread:
+                self._abandon([shard], error)  # which also ends the call, and so frees the shard
+            elif calls:  # other threads share their channels, perhaps with a save
+                calls[0].cancel()
             raise
         if isinstance(begun, Exception):
             raise begun

@@ -1,24 +1,24 @@
-"""Moving a whole store: to and from checkpoints, and out to one safetensors file."""
+"""Moving a whole store: from checkpoints, to named ones, and out to one safetensors file."""
 
 import contextlib
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from param_store._base.arrays import raw_bytes
-from param_store._base.interrupts import ensure
 from param_store._base.settings import Settings, replacements
 from param_store._connection import descriptions, installing
 from param_store._connection.client import Client
+from param_store._connection.session import TOO_OLD
 from param_store._protocol import requests
-from param_store._protocol.message import Message
 from param_store._protocol.requests import Chunk
-from param_store._shard import checkpoint, directory, safetensors
+from param_store._shard import safetensors
+from param_store._shard.manifest import MANIFEST
+from param_store._shard.replay import Saved
 from spec_core import files
 
 Warn: TypeAlias = Callable[[str], None]
@@ -28,45 +28,33 @@ _T = TypeVar("_T")
 _MAX_EFFECTS = 20  # named in one warning
 
 
-def save(client: Client, path: Path) -> None:
-    dumps: list[Generator[Message, None, None]] = []
-
-    def close_dumps() -> None:
-        for dump in dumps:
-            dump.close()
-
-    def checked_dumps() -> Iterator[Iterator[Message]]:
-        yield from dumps
-        descriptions.merge(writer.shards)  # a checkpoint that no load would take must replace none
-
-    # The client's own changes wait, so that none of them lands between two shards' dumps.
-    with client.changing:
-        client.settle()
-        dumps += map(client.dump, client.shards)
-        writer = checkpoint.Writer(path)
-        write = partial(writer.write, checked_dumps())
-        client.uninterrupted(partial(ensure, write, close_dumps))
-
-
 def open_checkpoint(
-    paths: Sequence[Path], warn: Warn, only: Collection[str] | None = None
+    paths: Sequence[Path],
+    warn: Warn,
+    only: Collection[str] | None = None,
+    *,
+    name_bases: bool = False,
 ) -> Source:
-    """One checkpoint, which may lie in a directory per shard. `only` limits the chunks."""
-    readers = [checkpoint.Reader(path) for path in paths]
+    """One checkpoint, which may lie in a directory per shard. `only` limits the chunks.
+
+    With `name_bases`, `warn` is also told which other checkpoints this one needs.
+    """
+    readers = [Saved(path) for path in paths]
     shards = [shard for reader in readers for shard in reader.shards]
-    names = ", ".join(str(path / checkpoint.MANIFEST) for path in paths)
+    names = ", ".join(str(reader.path / MANIFEST) for reader in readers)
     found = sorted((shard["shard"], shard["num_shards"]) for shard in shards)
     if found != [(index, len(found)) for index in range(len(found))]:
         raise ValueError(
             f"the checkpoint is incomplete: {names} hold shards {[index for index, _ in found]} "
             f"of {found[0][1]}; give each shard's directory once"
         )
-    # A shard writes `latest`, the only kind with a history, whenever it likes.
-    if len({reader.save_id for reader in readers if "history" not in reader.shards[0]}) > 1:
+    if len({reader.save_id for reader in readers if not reader.is_latest}) > 1:
         raise ValueError(f"{names} come from different saves")
     for reader in readers:
-        for omission in directory.omissions(reader):
+        for omission in reader.omissions:
             warn(omission)
+        if name_bases and reader.bases:
+            warn(f"{reader.path} is a delta, and needs {', '.join(map(str, reader.bases))}")
     description = descriptions.merge(shards)
     names_read = {name for name in description["tables"] if only is None or name in only}
     return description, (chunk for reader in readers for chunk in reader.chunks(names_read))
@@ -76,22 +64,17 @@ def _in_phases(client: Client, work: Callable[[str], _T]) -> _T:
     """Gives `work` an id for its phases. If it fails, the shards drop what it began."""
     client.require_writable()
     name = secrets.token_hex(8)
-
-    def attempt() -> _T:
-        loads = client.loads
-        try:
-            return work(name)
-        except BaseException as error:
-            # Neither Ctrl-C nor the news of a silent shard should wait long for the tidying.
-            brief = isinstance(error, ConnectionError) or not isinstance(error, Exception)
-            with contextlib.suppress(Exception):
-                client.call(client.to_all(requests.Abort(name)), watch=False, brief=brief)
-                if client.loads != loads:
-                    client.refresh()
-            raise
-
-    with client.changing:
-        return attempt()
+    loads = client.loads
+    try:
+        return work(name)
+    except BaseException as error:
+        # Neither Ctrl-C nor the news of a silent shard should wait long for the tidying.
+        brief = isinstance(error, ConnectionError) or not isinstance(error, Exception)
+        with contextlib.suppress(Exception):
+            client.call(client.to_all(requests.Abort(name)), watch=False, brief=brief)
+            if client.loads != loads:
+                client.refresh()
+        raise
 
 
 def _commit(client: Client, name: str) -> dict[str, Any]:
@@ -122,9 +105,11 @@ def load(client: Client, description: dict[str, Any], chunks: Iterable[Chunk], w
         return _commit(client, name)
 
     effects: list[str] = []
+    with client.changing:
+        loaded = _in_phases(client, work)
     evicted = {
         name: count
-        for name, table in _in_phases(client, work)["tables"].items()
+        for name, table in loaded["tables"].items()
         if name in tables and (count := table["evicted_full"] - tables[name].get("evicted_full", 0))
     }
     if evicted:
@@ -193,11 +178,28 @@ def _stage(
 
 def save_named(client: Client, name: str) -> None:
     def work(save_id: str) -> None:
-        descriptions.require_agreement(client.describe())
-        client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
-        client.deliver(client.to_all(requests.Publish(save_id)), slow=True)
+        # This client's changes wait only until every shard has its instant.
+        with client.changing:
+            descriptions.require_agreement(client.describe())
+            if not (is_frozen := _freeze(client, save_id)):
+                client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
+        if is_frozen:
+            client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
+        with client.changing:
+            client.deliver(client.to_all(requests.Publish(save_id)), slow=True)
 
     _in_phases(client, work)
+
+
+def _freeze(client: Client, save_id: str) -> bool:
+    """False if some shard cannot, and so will write what it has when it is asked to."""
+    try:
+        client.call(client.to_all(requests.Freeze(save_id)))
+    except ValueError as error:
+        if TOO_OLD not in str(error):
+            raise
+        return False
+    return True
 
 
 def restore_named(client: Client, name: str, warn: Warn) -> None:
@@ -210,7 +212,8 @@ def restore_named(client: Client, name: str, warn: Warn) -> None:
         _announce(effects, "restore", warn)
         _commit(client, load_id)
 
-    _in_phases(client, work)
+    with client.changing:
+        _in_phases(client, work)
 
 
 def export(settings: Settings, chunks: Iterable[Chunk], path: Path) -> int:

@@ -5,12 +5,14 @@ import copy
 import os
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from param_store._base.interrupts import ensure
+from param_store._base.errors import BrokenDumpError
+from param_store._base.interrupts import Errand, ensure
 from param_store._connection.prefetch import Prefetcher
 from param_store._connection.transport import LocalTransport, Transport
 from param_store._protocol import requests
@@ -41,6 +43,8 @@ class Session:
 
     def _reset_threading(self) -> None:
         self._changing = threading.RLock()
+        self._saving = threading.RLock()
+        self.pending_save: Errand[None] | None = None  # run when that save has ended
         self._marks_lock = threading.Lock()
         self._busy: set[int] = set()  # the threads that are inside `uninterrupted`
         self._prefetcher = Prefetcher()
@@ -72,6 +76,18 @@ class Session:
         self.transport.require_usable()
         self._idle_thread()  # before waiting for a thread that may be waiting for this one
         return self._changing
+
+    @property
+    def saving(self) -> contextlib.AbstractContextManager[bool]:
+        """The lock that orders this client's saves and loads. It is taken before `changing`."""
+        self.transport.require_usable()
+        self._idle_thread()
+        return self._saving
+
+    def await_save(self) -> None:
+        """Waits for a save that was not waited for. It reports its own failure."""
+        if self.pending_save is not None:
+            self.pending_save.wait()
 
     def call(
         self, operations: Mapping[int, Operation], *, watch: bool = True, **options: Any
@@ -199,15 +215,33 @@ class Session:
         """The number of the first shard's latest change that this client knows of."""
         return int(self._marks[0][1]) if 0 in self._marks else 0
 
-    def dump(self, shard: int, only: str | None = None) -> Generator[Message, None, None]:
-        request = self._request(shard, requests.Dump(only), None, watch=True)
+    def dump(
+        self, shard: int, only: str | None = None, save: str | None = None, base: str | None = None
+    ) -> Generator[Message, None, None]:
+        request = self._request(shard, requests.Dump(only, save, base), None, watch=True)
         return self.transport.dump(shard, request)
 
     def close(self) -> None:
+        if threading.get_ident() not in self._busy:  # else a signal handler is calling
+            with self._saving:
+                self.await_save()
         self._try_to_settle()
         self._closed = True
         self.transport.close()
         self._prefetcher.close()
+
+
+def through_restarts(read: Callable[[], _T]) -> _T:
+    """Calls `read` again when a shard breaks off its dump, for as long as the timeout lasts."""
+    deadline = None
+    while True:
+        try:
+            return read()
+        except BrokenDumpError as error:
+            if deadline is None:
+                deadline = time.monotonic() + error.patience_s
+            elif time.monotonic() > deadline:
+                raise
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()

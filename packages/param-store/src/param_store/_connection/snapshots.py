@@ -14,7 +14,7 @@ from param_store._base.interrupts import ensure
 from param_store._base.settings import Settings
 from param_store._connection import descriptions, installing
 from param_store._connection.client import Client
-from param_store._connection.session import TOO_OLD
+from param_store._connection.session import TOO_OLD, through_restarts
 from param_store._connection.transport import LocalTransport
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Chunk
@@ -47,7 +47,11 @@ def empty_records(settings: Settings, count: int = 0) -> Records:
 
 
 def take(client: Client, name: str) -> Snapshot:
-    """The table in new arrays, sorted by id. The shards wait until each one's part is read."""
+    """The table in new arrays, sorted by id. Each shard's part is of one instant."""
+    return through_restarts(partial(_take, client, name))
+
+
+def _take(client: Client, name: str) -> Snapshot:
     dumps: list[Generator[Message, None, None]] = []
 
     def close_dumps() -> None:

@@ -13,7 +13,7 @@ from param_store._base.settings import Settings
 from param_store._elasticdl import messages, rules
 from param_store._elasticdl.rules import INITIALIZED, VERSION
 from param_store._protocol.requests import Chunk
-from param_store._shard.checkpoint import MANIFEST
+from param_store._shard.manifest import MANIFEST
 from param_store._shard.table import ShardTable, chunk_rows, fresh_slots
 
 _FILE = re.compile(r"variables-\d+-of-(\d+)\.ckpt")

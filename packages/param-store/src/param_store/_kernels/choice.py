@@ -11,6 +11,8 @@ from typing import Any, cast
 import numpy as np
 
 from param_store._base.arrays import Array, widen
+from param_store._base.optimizers import Rule
+from param_store._base.random import Initializer
 from param_store._base.settings import STORAGE, Settings
 from param_store._kernels.reference import PlainKernels, PlainRows
 
@@ -65,6 +67,18 @@ def make_rows(settings: Settings) -> PlainRows:
     rule, first_slot = int(optimizer._rule), optimizer._first_slot
     make = _chosen()[1].rows
     return make(settings.dim, dtype, rule, first_slot, int(initializer), scale, settings.key)
+
+
+def make_map(words: int) -> PlainRows:
+    """Rows as a map from an int64 to so many 8-byte words, which go in and out as float64."""
+    dtype = list(STORAGE).index("float64")
+    return _chosen()[1].rows(words, dtype, int(Rule.SGD), 0.0, int(Initializer.CONSTANT), 0.0, 0)
+
+
+def contains(rows: PlainRows, ids: Array) -> Array:
+    found = np.empty(len(ids), np.bool_)
+    rows.contains(ids, found)
+    return found
 
 
 def unique(ids: Array) -> tuple[Array, Array]:

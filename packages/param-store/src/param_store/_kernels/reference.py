@@ -31,6 +31,8 @@ class PlainRows:
         self._initializer = Initializer(initializer)
         self._records = np.zeros(0, record_dtype(dim, self._dtype, self._rule))
         self._places: dict[int, int] = {}
+        self.epoch = 0  # of 16 bits; each write marks its record with it
+        self._epochs: dict[int, int] = {}  # by id
         self._updated: tuple[int, Array, Array] | None = None  # the last step, places and records
 
     def __len__(self) -> int:
@@ -61,6 +63,7 @@ class PlainRows:
         records["ids"], records["touched"] = new, step
         records["rows"], records["slots"] = self._initial_values(new), 0
         records["slots"][:, : self._dim] = self._first_slot
+        self._stamp(new)
         self._places.update(zip(new.tolist(), range(len(self), len(self) + len(new)), strict=True))
 
     def assign(self, ids: Array, values: Array, step: int) -> None:
@@ -69,6 +72,7 @@ class PlainRows:
         places, last = np.unique(self._find(ids)[::-1], return_index=True)
         self._records["rows"][places] = values[::-1][last]
         self._records["touched"][places] = step
+        self._stamp(ids)
 
     def update(
         self, ids: Array, grads: Array, coefficients: Coefficients, step: int, threads: int
@@ -79,6 +83,7 @@ class PlainRows:
             places = self._find(ids)
             self._updated = step, places, self._stepped(places, grads, coefficients, step)
         self._records[self._updated[1]] = self._updated[2]
+        self._stamp(ids)
 
     def _stepped(self, places: Array, grads: Array, coefficients: Coefficients, step: int) -> Array:
         records: Array = self._records[places]
@@ -94,11 +99,13 @@ class PlainRows:
         return records
 
     def erase(self, ids: Array) -> None:
+        """The last record moves into each gap."""
         for key in ids.tolist():
             if (place := self._places.get(key)) is not None:
                 self._records[place] = self._records[len(self) - 1]
                 self._places[int(self._records["ids"][place])] = place
                 del self._places[key]
+            self._epochs.pop(key, None)
 
     def ages(self, ids: Array, touched: Array) -> None:
         """Writes every id, and the step at which its row was last written."""
@@ -116,6 +123,22 @@ class PlainRows:
         ids = np.ascontiguousarray(records["ids"])
         self.create(ids, 0)
         self._records[self._find(ids)] = records
+        self._stamp(ids)
+
+    def locate(self, ids: Array, places: Array) -> None:
+        """Writes the number of each id's record, or -1."""
+        places[:] = self._find(ids)
+
+    def take(self, places: Array, out: Array) -> None:
+        """Fills the bytes `out` with the records of these numbers."""
+        out.reshape(-1).view(self._records.dtype)[:] = self._records[places]
+
+    def epochs(self, places: Array, out: Array) -> None:
+        """Writes the epoch in which each of these records was last written."""
+        out[:] = [self._epochs[key] for key in self._records["ids"][places].tolist()]
+
+    def _stamp(self, ids: Array) -> None:
+        self._epochs.update(dict.fromkeys(ids.tolist(), self.epoch))
 
     def _find(self, ids: Array) -> Array:
         return np.array([self._places.get(key, -1) for key in ids.tolist()], np.int64)

@@ -35,7 +35,7 @@ def _opened(flags: argparse.Namespace) -> Iterator[tuple[dict[str, Any], Iterato
         if len(paths) == 1 and (folder := elasticdl_checkpoint.find(paths[0])):
             yield elasticdl_checkpoint.read(folder, ELASTICDL_OPTIMIZER)
         else:
-            yield save_load.open_checkpoint(paths, _warn)
+            yield save_load.open_checkpoint(paths, _warn, name_bases=True)
         return
     tls = grpc_transport.credentials(flags.tls_ca, flags.tls_cert, flags.tls_key)
     timeout_s = real(flags.timeout, "--timeout", low=1e-3, below=1e8)

@@ -4,10 +4,11 @@ Replacing the state and writing a named checkpoint take two phases, so that a fa
 leaves all of them as they were: `Stage*` then `Commit`, and `Prepare` then `Publish`.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform, get_origin
 
 from param_store._base.arrays import Array
+from param_store._base.optimizers import RowOptimizer, optimizer_from_json
 from param_store._base.settings import Settings
 from param_store._protocol.message import Message, need
 
@@ -30,7 +31,8 @@ class Part:
     def __init_subclass__(cls, first: tuple[str, ...] = (), **tag: str) -> None:
         """`first` names the keys that version 1 writes before their turn."""
         made: Any = dataclass(frozen=True, eq=False)(cls)
-        cls._keys = {f.name: get_origin(f.type) or f.type for f in fields(made) if f.type != Array}
+        needed = [f for f in fields(made) if f.type != Array and f.default is MISSING]
+        cls._keys = {f.name: get_origin(f.type) or f.type for f in needed}
         cls._tensors = [f.name for f in fields(made) if f.type == Array]
         cls._start = dict.fromkeys(first) | cls._start | tag
         for key, value in tag.items():
@@ -92,6 +94,20 @@ class Push(Action, do="push"):
     table: str
     ids: Array
     grads: Array
+    meant_for: RowOptimizer | None = None  # a table that has another one ignores the options
+
+    def write(self, arrays: list[Array]) -> Header:
+        header = super().write(arrays)
+        if (optimizer := header.pop("meant_for")) is not None:
+            header["meant_for"] = optimizer._to_json()
+        return header
+
+    @classmethod
+    def read(cls, header: Header, unread: list[Array]) -> Self:
+        push = super().read(header, unread)
+        if "meant_for" not in header:
+            return push
+        return replace(push, meant_for=optimizer_from_json(need(header, "meant_for", dict)))
 
 
 class CheckedPush(Push):
@@ -139,7 +155,22 @@ class _Overview(Operation):
 
 
 class Dump(_Overview):
-    """Has a method of its own, and so no "op"."""
+    """Has a method of its own, and so no "op". Release 0.1 ignores these fields."""
+
+    save: str | None = None  # an id by which a later dump can name this one
+    base: str | None = None  # asks for only what changed since that one
+
+    def write(self, arrays: list[Array]) -> Header:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def read(cls, header: Header, unread: list[Array]) -> Self:
+        given = {key: need(header, key, str) for key in ("only", "save", "base") if key in header}
+        if len(given.get("save", "")) > 64:
+            raise ValueError("field 'save' must have at most 64 characters")
+        if "only" in given and len(given) > 1:
+            raise ValueError("field 'only' cannot go with 'save' or 'base'")
+        return cls(**given)
 
 
 class Describe(_Overview, op="describe"):
@@ -186,6 +217,12 @@ class StageCheckpoint(Operation, op="stage_checkpoint"):
 
 
 class Commit(Operation, op="commit"):
+    id: str
+
+
+class Freeze(Operation, op="freeze"):
+    """Fixes the instant that the `Prepare` of this id will write."""
+
     id: str
 
 

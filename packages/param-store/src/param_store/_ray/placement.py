@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from param_store._base.errors import DataLossError
-from param_store._shard.checkpoint import MANIFEST
+from param_store._shard.manifest import MANIFEST
 
 CLAIM = "ray-cluster"  # a file in a shard's directory, naming the last cluster to start on it
 

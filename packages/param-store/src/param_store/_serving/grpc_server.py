@@ -75,7 +75,7 @@ class Server:
             "grpc.so_reuseport": 0,
             "grpc.max_receive_message_length": _MAX_REQUEST_BYTES,
             "grpc.http2.min_ping_interval_without_data_ms": 5_000,
-            # A client that dies during a dump must not keep the shard locked.
+            # A client that dies during a dump must not keep its rows' old copies in memory.
             "grpc.keepalive_time_ms": 20_000,
             "grpc.http2.ping_timeout_ms": 20_000,
             "grpc.http2.max_pings_without_data": 0,

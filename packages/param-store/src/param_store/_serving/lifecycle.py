@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from concurrent import futures
 
 from param_store._base.optimizers import real
 from param_store._elasticdl.pserver import Pserver, parse_optimizer
@@ -18,6 +19,7 @@ from param_store._serving.metrics import Metrics
 from param_store._serving.reports import Reports
 from param_store._shard.engine import Engine
 from param_store._shard.handler import Handler
+from param_store._shard.saving import save_latest
 from spec_core.checks import integer
 
 _TICK_S = 0.05
@@ -89,7 +91,7 @@ def run_shard(
             _keep_house(engine, handler, metrics, flags, stopping)
         finally:
             server.stop(_GRACE_S)
-        engine.run(engine.save)
+        engine.saving.run(lambda: engine.run(engine.save))
         _logger.info("stopped with %s", engine.state.summary())
 
 
@@ -150,17 +152,32 @@ def _keep_house(
         return True
 
     saved = synced = time.monotonic()
-    next_try = 0.0
-    while not stopping():
-        time.sleep(_TICK_S)
-        now = time.monotonic()
-        if now - synced >= flags.sync_every:
+
+    def sync_if_due() -> None:
+        nonlocal synced
+        if (now := time.monotonic()) - synced >= flags.sync_every:
             synced = now
             metrics.failed_saves += not attempt(engine.sync, "sync the log, and will save instead")
+
+    def save() -> None:
+        """On another thread, since the changes that come meanwhile need their syncs."""
+        saving = saver.submit(save_latest, engine)
+        while not futures.wait([saving], _TICK_S).done:
+            sync_if_due()
+        saving.result()
+
+    next_try = 0.0
+    saver = futures.ThreadPoolExecutor(1, "param-store saver")
+    saver.submit(int)  # starts its thread now, while there is memory for one
+    while not stopping():
+        time.sleep(_TICK_S)
+        sync_if_due()
+        now = time.monotonic()
         if now >= next_try and (now - saved >= flags.save_every or engine.needs_save()):
-            if attempt(lambda: engine.run(engine.save), "save, and will retry"):
+            if attempt(save, "save, and will retry"):
                 saved = time.monotonic()
             else:
                 metrics.failed_saves += 1
                 next_try = time.monotonic() + _RETRY_SAVE_S
         attempt(handler.drop_abandoned, "drop an abandoned load or checkpoint")
+    saver.shutdown()

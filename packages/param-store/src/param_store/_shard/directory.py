@@ -1,7 +1,8 @@
-"""The files in a shard's directory, and what they say that its last save lacks.
+"""The files in a shard's directory.
 
-DIRECTORY/latest/            the checkpoint that the shard starts from
+DIRECTORY/latest/            the checkpoint that the shard starts from, with its bases
 DIRECTORY/log                the changes since then, if the shard is durable
+DIRECTORY/log.new            the log's later records, while a save is trimming it
 DIRECTORY/incoming/NAME/     the rows of a table that one of those changes swaps in
 DIRECTORY/damaged-log-RUN    a log as it was before a start cut off its damaged part
 DIRECTORY/acknowledged       the number of the last of them
@@ -10,9 +11,6 @@ DIRECTORY/started            outlasts a lost checkpoint, which must not pass for
 DIRECTORY/checkpoints/NAME/  named checkpoints
 """
 
-from param_store._shard import checkpoint, tally
-from param_store._shard.log import Scan
-
 LATEST = "latest"
 LOG = "log"
 INCOMING = "incoming"
@@ -20,24 +18,3 @@ DAMAGED_LOG = "damaged-log"
 TALLY = "acknowledged"
 UNSAVED = "unsaved"
 STARTED = "started"
-
-
-def omissions(reader: checkpoint.Reader) -> list[str]:
-    """What its shard acknowledged and this checkpoint lacks, if it is some shard's `latest`."""
-    if "history" not in reader.shards[0]:
-        return []
-    path, saved = reader.path, reader.shards[0]["history"]["number"]
-    folder = path.resolve().parent
-    if (log := folder / LOG).is_file():
-        try:
-            is_ahead = any(record.header["number"] > saved for record in Scan(log))
-        except (ValueError, OSError) as error:
-            return [f"{path} may lack changes, since the log beside it cannot be read: {error}"]
-        if is_ahead:
-            return [
-                f"{path} ends at change {saved}, and the later ones in {log} are left out. "
-                f"To include them, start a shard on {folder} and stop it with SIGTERM first"
-            ]
-    if (folder / UNSAVED).exists() or (tally.read(folder / TALLY) or 0) > saved:
-        return [f"{path} ends at change {saved}, and lacks later ones that its shard never saved"]
-    return []

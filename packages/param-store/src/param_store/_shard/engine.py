@@ -7,7 +7,6 @@ else before the engine is next used. Callers wrap every use in `run`.
 
 import contextlib
 import logging
-import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -18,18 +17,20 @@ from typing import TypeVar
 from param_store._base.arrays import Array
 from param_store._base.interrupts import Mutex, Steps
 from param_store._protocol.requests import Action, Change, Create, Request, Stamp, Wanted
-from param_store._protocol.table_requests import TableAction
+from param_store._protocol.table_requests import Delete, Remove, TableAction
 from param_store._shard import checkpoint, management, recovery, tally
+from param_store._shard.chain import Reader
 from param_store._shard.directory import DAMAGED_LOG, INCOMING, LATEST, LOG, STARTED, TALLY, UNSAVED
 from param_store._shard.history import History
 from param_store._shard.incoming import Incoming
+from param_store._shard.instant import Bases, Instant
 from param_store._shard.lock import locked
 from param_store._shard.log import Log, Scan
+from param_store._shard.manifest import MANIFEST
 from param_store._shard.state import State
 from param_store._shard.table import ShardTable
 from spec_core import files
 
-_CHECKPOINT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,127}")
 _MIN_LOG_LIMIT_BYTES = 2**30
 _T = TypeVar("_T")
 
@@ -45,7 +46,12 @@ class Engine:
         self.lost: str | None = None  # what this run started without, until a rollback
         self.last_save_time: float | None = None  # when `latest` was written, by `time.time()`
         self.lock = Mutex()
-        self._incoming: Incoming | None = None
+        self.saving = Mutex()  # held while `latest` is written; waited for only without `lock`
+        self.bases = Bases()
+        self.latest_id: str | None = None  # of `latest`, if a delta may follow it
+        self.has_deltas = False  # whether `latest` may be a chain
+        self.has_deleted = False  # whether it may hold rows that a client has since removed
+        self.incoming: Incoming | None = None
         self._tally: tally.Tally | None = None
         self._unfinished: Steps | None = None  # the change that is being applied
         self._flagged = False  # whether this run has changes that `unsaved` stands for
@@ -76,6 +82,17 @@ class Engine:
         if self._unfinished is not None:
             self._finish()
 
+    def freeze(
+        self, save_id: str | None = None, base: str | None = None, only: str | None = None
+    ) -> Instant:
+        """Later saves can name `save_id` as their `base`. An unknown base gives all the rows."""
+        epochs = None
+        if save_id is not None:
+            self.bases.add(save_id, self.state.tables)
+            epochs = self.bases.since(base)
+        description = self.state.describe(only)
+        return Instant(description, self.state.tables, listing=only is not None, epochs=epochs)
+
     def pull(self, pulls: list[Wanted]) -> list[Array]:
         results = []
         actions: list[Action] = []
@@ -104,9 +121,9 @@ class Engine:
         size = 0 if log is None else log.size
         try:
             if log is not None:
-                if arrivals and self._incoming is not None:
+                if arrivals and self.incoming is not None:
                     for folder, table in arrivals.items():
-                        self._incoming.write(folder, table)
+                        self.incoming.write(folder, table)
                 record = Request(Change(actions), stamp).to_message()
                 del record.header["op"]
                 record.header |= {"run": self._run, "number": number}
@@ -137,9 +154,8 @@ class Engine:
         arrivals: management.Arrivals,
     ) -> Steps:
         if actions and isinstance(actions[0], TableAction):
-            steps = management.plan(self.state, self.history.lineage, actions, number, arrivals)
-        else:
-            steps = self.state.plan(actions)
+            self.has_deleted |= any(isinstance(action, Delete | Remove) for action in actions)
+        steps = management.plan(self.state, self.history.lineage, actions, number, arrivals)
         steps.append(partial(self.history.record, number, run, stamp))
         if self._tally is not None:
             steps.append(partial(self._tally.write, number))
@@ -158,6 +174,10 @@ class Engine:
 
     def replace(self, state: State, stamp: Stamp | None) -> None:
         """Rolls the shard over to `state`, on disk first. History goes on, so retries stay safe."""
+        self.saving.run(partial(self._replace, state, stamp), 0)
+
+    def _replace(self, state: State, stamp: Stamp | None) -> None:
+        self.bases.forget_all()
         for table in state.tables.values():
             Steps(table.plan_cap())()
         history = History.from_json(self.history.to_json())
@@ -167,9 +187,9 @@ class Engine:
         try:
             if writer is not None:
                 writer.write([state.dump()], history=history.to_json())
-                self.last_save_time = time.time()
+                self.last_save_time, self.has_deltas = time.time(), False
             self.state, self.history, self.lost = state, history, None
-            self._mark_saved()
+            self.mark_saved()
         except BaseException:
             if writer is not None and writer.committed:  # a restart would find the new state
                 self.state, self.history, self.lost = state, history, None
@@ -183,19 +203,20 @@ class Engine:
         files.make_directory(directory)
         self._resources.enter_context(locked(directory, "is in use by another shard"))
         latest, log_path = directory / LATEST, directory / LOG
-        signs = directory / STARTED, log_path, directory / TALLY, latest / checkpoint.MANIFEST
+        signs = directory / STARTED, log_path, directory / TALLY, latest / MANIFEST
         if any(sign.exists() for sign in signs):
             self._restore(latest)
         self.directory = directory
-        self._incoming = Incoming(directory / INCOMING, self.state.shard, self.state.num_shards)
+        self.incoming = Incoming(directory / INCOMING, self.state.shard, self.state.num_shards)
         if not (directory / STARTED).exists():
             self._write_latest(directory)
             files.write_synced(directory / STARTED)
             files.sync_directory(directory)
+        log_path.with_suffix(".new").unlink(missing_ok=True)
         scan = Scan(log_path)
         if log_path.exists():
             for change in recovery.unsaved_changes(scan, self.history):
-                self._plan(*change, self._incoming.read)()
+                self._plan(*change, self.incoming.read)()
         self._recovered_number = self.history.number
         tallied = tally.read(directory / TALLY)
         acknowledged, loss = recovery.audit(scan, self.history.number, tallied)
@@ -220,11 +241,12 @@ class Engine:
             log_path.unlink(missing_ok=True)
 
     def _restore(self, latest: Path) -> None:
-        reader = checkpoint.Reader(latest)
+        reader = Reader(latest)
         self.state = self.read_state(reader)
         self.history = History.from_json(reader.shards[0]["history"])
         self._saved_number = number = self.history.number
-        self.last_save_time = (latest / checkpoint.MANIFEST).stat().st_mtime
+        self.has_deltas = len(reader.links) > 1
+        self.last_save_time = (latest / MANIFEST).stat().st_mtime
         _logger.info("recovered %s from %s, up to change %d", self.state.summary(), latest, number)
         if (latest.parent / UNSAVED).exists():
             self.lost = (
@@ -235,26 +257,20 @@ class Engine:
     def _steps(self) -> dict[str, int]:
         return {name: table.step for name, table in self.state.tables.items()}
 
-    def read_state(self, reader: checkpoint.Reader) -> State:
+    def read_state(self, reader: Reader) -> State:
         return recovery.read_state(reader, self.state.shard, self.state.num_shards)
 
-    def checkpoint_path(self, name: str) -> Path:
-        if not isinstance(name, str) or not _CHECKPOINT_NAME.fullmatch(name):
-            raise ValueError(
-                "name must be up to 128 letters, digits and '_.=-', and start with a letter, "
-                f"a digit or '_', got {name!r:.200}"
-            )
-        if self.directory is None:
-            raise ValueError(
-                "named checkpoints need shards that were started with a directory; "
-                "store.save(path) and store.load(path) need none"
-            )
-        return self.directory / "checkpoints" / name
-
     def save(self) -> None:
-        """Brings `latest` up to date, which trims the log."""
+        """Makes `latest` full and up to date, and empties the log, with no change in between.
+
+        Raises BusyError while another thread writes `latest`.
+        """
+        self.saving.run(self._save, 0)
+
+    def _save(self) -> None:
         self._save_failed = True
-        if self.directory is not None and self._saved_number != self.history.number:
+        is_behind = self._saved_number != self.history.number
+        if self.directory is not None and (is_behind or self.has_deltas):
             began = time.monotonic()
             self._write_latest(self.directory)
             _logger.info(
@@ -264,29 +280,37 @@ class Engine:
                 self.history.number,
                 time.monotonic() - began,
             )
-        self._mark_saved()
+        self.mark_saved()
         self._save_failed = False
 
     def _write_latest(self, directory: Path) -> None:
         writer = checkpoint.Writer(directory / LATEST)
         writer.write([self.state.dump()], history=self.history.to_json())
-        self.last_save_time = time.time()
+        self.last_save_time, self.has_deltas = time.time(), False
 
-    def _mark_saved(self) -> None:
+    def record_save(self, number: int) -> None:
+        """`latest` now ends at that change. The caller syncs the directory."""
         # A run that changed nothing leaves the signs of a loss for the next: it may have met no
         # client.
-        if self.directory is not None and self._saved_number != self.history.number:
+        is_all_kept = self.log is not None or number == self.history.number
+        if self.directory is not None and self._saved_number != number and is_all_kept:
             self._flagged = False
             (self.directory / UNSAVED).unlink(missing_ok=True)
+        self._saved_number = number
+
+    def mark_saved(self) -> None:
+        """`latest` has every change."""
+        is_news = self._saved_number != self.history.number
+        self.record_save(self.history.number)
+        if self.directory is not None and is_news:
             files.sync_directory(self.directory)
             if self._tally is not None and self.history.number != self._recovered_number:
                 self._tally.write(self.history.number)
                 self._tally.sync()
-        self._saved_number = self.history.number
         if self.log is not None:
             self.log.trim()
-        if self._incoming is not None:
-            self._incoming.clear()
+        if self.incoming is not None:
+            self.incoming.clear()
 
     def sync(self) -> None:
         """Takes the log to the disk. Needs no lock."""
@@ -298,7 +322,7 @@ class Engine:
         """Whether the log is untrusted, or has outgrown its checkpoint. Needs no lock."""
         if self.log is None or self.log.failure is not None:
             return self.log is not None
-        size = self.log.size + (0 if self._incoming is None else self._incoming.size)
+        size = self.log.size + (0 if self.incoming is None else self.incoming.size)
         if size < _MIN_LOG_LIMIT_BYTES:
             return False
         return size > 4 * sum(table.nbytes for table in list(self.state.tables.values()))

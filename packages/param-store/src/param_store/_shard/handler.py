@@ -1,11 +1,12 @@
 """Answers requests from an engine, in process or behind gRPC."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,13 +15,16 @@ from param_store._base.optimizers import SGD, RowOptimizer
 from param_store._base.settings import replacements
 from param_store._protocol import requests, table_requests
 from param_store._protocol.message import Message
-from param_store._shard import checkpoint
+from param_store._shard.chain import Reader
 from param_store._shard.engine import Engine
+from param_store._shard.instant import Instant
+from param_store._shard.named import NamedCheckpoints, checkpoint_path
 from param_store._shard.staging import Staging
 from param_store._shard.state import State
 
 ELASTICDL_OPTIMIZER = SGD(lr=0.1)
 ABANDONED_AFTER_S = 1800.0  # longer than a client waits for its slowest shard between two phases
+_AMONG_SAVES = requests.Commit, requests.Prepare, requests.Publish, requests.Abort
 
 _logger = logging.getLogger("param_store")
 
@@ -36,12 +40,24 @@ class Handler:
         self._elasticdl_json = elasticdl_optimizer._to_json()
         self._staged: tuple[str, State] | None = None
         self._staging = Staging(engine)
-        self._writer: checkpoint.Writer | None = None
-        self._published: str | None = None
-        self._last_phase = 0.0  # when a load or a checkpoint last made progress
+        self._named = NamedCheckpoints(engine, patience_s)
+        self._last_phase = 0.0  # when a load last made progress
 
     def handle(self, request: requests.Request) -> Message:
-        return self._engine.run(partial(self._answer, request), self._patience_s)
+        engine, op = self._engine, request.operation
+        if not isinstance(op, _AMONG_SAVES):
+            return engine.run(partial(self._answer, request), self._patience_s)
+        answer = partial(engine.run, partial(self._answer, request), self._patience_s)
+        if isinstance(op, requests.Commit):
+            return engine.saving.run(answer, self._patience_s)
+        reply = answer()  # which checks the request; the files are written without the engine
+        if isinstance(op, requests.Prepare):
+            self._named.prepare(op.id, checkpoint_path(engine, op.name))
+        elif isinstance(op, requests.Publish):
+            self._named.publish(op.id)
+        else:
+            self._named.abort(op.id)
+        return reply
 
     def _answer(self, request: requests.Request) -> Message:
         self._check(request)
@@ -52,15 +68,15 @@ class Handler:
         return reply
 
     def dump(self, request: requests.Request) -> Generator[Message, None, None]:
-        """The shard at one instant. Everything else waits until this is exhausted or closed."""
-        try:
-            self._engine.enter(self._patience_s)
+        """The shard as it is when the first message is asked for. Changes go on meanwhile."""
+        op = cast(requests.Dump, request.operation)
+
+        def freeze() -> Instant:
             self._check(request)
-            yield from self._engine.state.dump(getattr(request.operation, "only", None))
-            self._engine.lock.release()
-        except BaseException:
-            self._engine.lock.release()
-            raise
+            return self._engine.freeze(op.save, op.base, op.only)
+
+        with contextlib.closing(self._engine.run(freeze, self._patience_s)) as instant:
+            yield from instant.dump(self._engine.run)
 
     def _check(self, request: requests.Request) -> None:
         state, history = self._engine.state, self._engine.history
@@ -137,28 +153,26 @@ class Handler:
             case requests.StageRows():
                 self._staged_state(op.id).put(op)
             case requests.StageCheckpoint():
-                return self._stage_checkpoint(op.id, engine.checkpoint_path(op.name))
+                return self._stage_checkpoint(op.id, checkpoint_path(engine, op.name))
             case requests.Commit():
                 if not engine.history.has_applied(stamp):
                     engine.replace(self._staged_state(op.id), stamp)
                     self._staged = None
                     self._staging.places.clear()
-            case requests.Prepare():
-                self._prepare(op.id, engine.checkpoint_path(op.name))
-            case requests.Publish():
-                self._publish(op.id)
+            case requests.Freeze():
+                self._named.freeze(op.id)
+            case requests.Prepare() | requests.Publish():
+                pass
             case requests.Abort():
                 self._staging.abort(op.id)
                 if self._staged is not None and self._staged[0] == op.id:
                     self._staged = None
-                if self._writer is not None and self._writer.save_id == op.id:
-                    self.close()
             case _:
                 raise NotImplementedError(type(op))
         return None
 
     def _stage_checkpoint(self, load_id: str, path: Path) -> Message:
-        reader = checkpoint.Reader(path)
+        reader = Reader(path)
         self._staged = None  # so that three states are never in memory at once
         self._staged = load_id, self._engine.read_state(reader)
         held, loaded = (
@@ -173,53 +187,29 @@ class Handler:
             raise ValueError("the shard restarted, or another load began, during this load")
         return self._staged[1]
 
-    def _prepare(self, save_id: str, path: Path) -> None:
-        self.close()
-        self._writer = checkpoint.Writer(path, save_id)
-        try:
-            self._writer.begin()
-            self._writer.add(self._engine.state.dump())
-            self._writer.prepare()
-            self._engine.save()
-        except BaseException:
-            self.close()
-            raise
-
-    def _publish(self, save_id: str) -> None:
-        if self._published == save_id:
-            return
-        if self._writer is None or self._writer.save_id != save_id:
-            raise ValueError("the shard restarted, or another checkpoint began, during this one")
-        self._writer.commit()
-        self._published = save_id
-        _logger.info("saved the checkpoint %s", self._writer.path)
-        self.close()
-
     def drop_abandoned(self) -> None:
         """Frees the load or the checkpoint of a client that died between two phases."""
 
         def is_abandoned() -> bool:
-            begun = self._staged is not None or self._writer is not None
-            return begun and time.monotonic() - self._last_phase > ABANDONED_AFTER_S
+            is_late = time.monotonic() - self._last_phase > ABANDONED_AFTER_S
+            return self._staged is not None and is_late
 
-        def drop() -> None:
-            if is_abandoned():
+        def drop() -> bool:
+            if is_dropped := is_abandoned():
                 self._staged = None
-                self.close()
-                _logger.warning("dropped a load or checkpoint that its client did not finish")
+            return is_dropped
 
         def drop_tables() -> None:
             for token in self._staging.idle_for(ABANDONED_AFTER_S):
                 self._staging.abort(token)
                 _logger.warning("dropped the load of a table that its client did not finish")
 
-        if is_abandoned():
-            self._engine.run(drop)
+        dropped_load = is_abandoned() and self._engine.run(drop)
+        if self._named.drop_abandoned(ABANDONED_AFTER_S) or dropped_load:
+            _logger.warning("dropped a load or checkpoint that its client did not finish")
         if self._staging.idle_for(ABANDONED_AFTER_S):
             self._engine.run(drop_tables)
 
     def close(self) -> None:
         """Ends the named checkpoint that is being written, if any."""
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        self._named.close()

@@ -63,4 +63,4 @@ class Lineage:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Lineage":
         origins = {name: Origin(**origin) for name, origin in data["origins"].items()}
-        return cls(origins, data["versions"], data["revision"])
+        return cls(origins, dict(data["versions"]), data["revision"])

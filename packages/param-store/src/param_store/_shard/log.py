@@ -18,6 +18,7 @@ from spec_core import files
 
 _MAGIC = b"PSLOG\x00\x01\x00"
 _FRAME = struct.Struct("<QII")
+_COPY_BYTES = 2**22
 _SECTOR_BYTES = 512  # the least that a disk writes or loses
 
 
@@ -78,6 +79,7 @@ class Log:
         self._descriptor = os.open(path, os.O_RDWR)
         self.failure: Exception | None = None  # why it cannot be trusted until it is trimmed
         self._appended = self._synced = 0
+        self._detached = False  # whether `path` may name another file than the open one
         self.size, self._ragged = path.stat().st_size if size is None else size, True
         self.cut(self.size)
 
@@ -129,12 +131,68 @@ class Log:
 
     def trim(self) -> None:
         """Empties the log, once a checkpoint holds all of it."""
+        if self._detached:
+            self._reopen()
         self.cut(len(_MAGIC))
         self._sync()
         self.failure = None
 
+    def continue_in(self, tail: "Tail") -> None:
+        """Completes `tail`, and makes it the log."""
+        if self.failure is not None:
+            raise OSError(f"{self.path} cannot be trusted until a save succeeds: {self.failure}")
+        tail.copy(self.size)
+        try:
+            self._detached = True
+            os.replace(tail.path, self.path)
+            self._reopen()
+            self.size = tail.size
+        except BaseException:
+            self.failure = OSError("it was being shortened, and that did not finish")
+            raise
+
+    def _reopen(self) -> None:
+        """Keeps the descriptor's number, since a `sync` may be using it."""
+        with open(self.path, "r+b") as file:
+            os.dup2(file.fileno(), self._descriptor, inheritable=False)
+        files.sync_directory(self.path.parent)
+        self._detached = False
+
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+class Tail:
+    """A new log of another's records from byte `start` on, copied while that one still grows."""
+
+    def __init__(self, log: Path, start: int) -> None:
+        self.path, self.size = log.with_suffix(".new"), 0
+        self._log, self._copied = log, start
+        # Open until `close`, so that freeing the old log's blocks holds up no change.
+        self._source: BinaryIO | None = None
+
+    def copy(self, end: int) -> int:
+        """Takes the records up to byte `end` to the disk. Returns how many bytes were new."""
+        if self._source is None:
+            self._source = open(self._log, "rb", buffering=0)  # noqa: SIM115
+            self.size = self.path.write_bytes(_MAGIC)
+        count = end - self._copied
+        with open(self.path, "ab") as file:
+            while self._copied < end:
+                size = min(_COPY_BYTES, end - self._copied)
+                if not (block := os.pread(self._source.fileno(), size, self._copied)):
+                    raise OSError(f"{self._log} ends at byte {self._copied}, before {end}")
+                self._copied += file.write(block)
+            file.flush()
+            files.sync(file.fileno())
+        self.size += count
+        return count
+
+    def close(self) -> None:
+        """Safe to repeat."""
+        if self._source is not None:
+            self._source.close()
+        self.path.unlink(missing_ok=True)
 
 
 def _only_zeros_follow(file: BinaryIO) -> bool:

@@ -1,4 +1,4 @@
-"""Plans the changes that delete from, redefine, drop or replace a table."""
+"""Plans a change, and above all those that delete from, redefine, drop or replace a table."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +19,8 @@ def plan(
     state: State, lineage: Lineage, actions: list[Any], number: int, arrivals: Arrivals
 ) -> list[Step]:
     """As `State.plan`, for change `number`."""
+    if not (actions and isinstance(actions[0], requests.TableAction)):
+        return state.plan(actions)
     names = {action.table for action in actions if isinstance(action, requests.TableAction)}
     if len(names) != len(actions):
         raise ValueError("a change that manages tables must have one such action for each table")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from param_store._protocol.requests import Action, Change, Request, Stamp
-from param_store._shard import checkpoint
+from param_store._shard.chain import Reader
 from param_store._shard.history import History
 from param_store._shard.log import Scan
 from param_store._shard.state import State
@@ -13,7 +13,7 @@ from param_store._shard.state import State
 _logger = logging.getLogger("param_store")
 
 
-def read_state(reader: checkpoint.Reader, shard: int, num_shards: int) -> State:
+def read_state(reader: Reader, shard: int, num_shards: int) -> State:
     """The state in a checkpoint that this very shard wrote."""
     saved = reader.shards[0]
     if len(reader.shards) != 1 or (saved["shard"], saved["num_shards"]) != (shard, num_shards):

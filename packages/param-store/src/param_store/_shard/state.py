@@ -1,8 +1,4 @@
-"""Everything that a shard holds, and the changes that can be made to it.
-
-A dump is one message that describes the state, then a message for each chunk of records. A dump
-of one table lists its ids in between, so that the reader can put each record in its place.
-"""
+"""Everything that a shard holds, and the changes that can be made to it."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +12,8 @@ from param_store._base.settings import Settings
 from param_store._kernels import choice as kernels
 from param_store._protocol import requests
 from param_store._protocol.message import Message, need
-from param_store._shard.table import ShardTable, check_rows, check_size
+from param_store._shard.instant import Instant
+from param_store._shard.table import MAX_STEP, ShardTable, check_rows, check_size
 
 
 class State:
@@ -108,20 +105,9 @@ class State:
         rows = sum(map(len, self.tables.values()))
         return f"{rows} rows in {len(self.tables)} tables"
 
-    def dump(self, only: str | None = None) -> Iterator[Message]:
-        description = self.describe(only)
-        yield Message(description)
-        for name in description["tables"]:
-            table = self.tables[name]
-            if only is not None:
-                waiting_ids = (
-                    np.empty(0, np.int64) if table.waiting is None else table.waiting.ids()
-                )
-                yield Message({"listing": True}, [table.ids(), waiting_ids])
-            for waiting, part in ((False, table), (True, table.waiting)):
-                for records in () if part is None else part.chunks():
-                    arrays = [records[field] for field in records.dtype.names or ()]
-                    yield Message({"table": name, "waiting": waiting}, arrays)
+    def dump(self) -> Iterator[Message]:
+        """For a caller that lets no change in until it is over."""
+        return Instant(self.describe(), self.tables).dump()
 
     @classmethod
     def described(cls, description: dict[str, Any], shard: int, num_shards: int) -> "State":
@@ -150,6 +136,10 @@ class State:
                     f"got {array.dtype} {list(array.shape)}"
                 )
             records[name] = array
+        if len(wild := chunk.touched[(chunk.touched > MAX_STEP) | (chunk.touched < -MAX_STEP)]):
+            raise ValueError(
+                f"touched of {table.settings.label} must be steps up to {MAX_STEP}, got {wild[0]}"
+            )
         table.put(records)
 
 
@@ -169,4 +159,7 @@ def _planner(
         ids, grads = kernels.coalesce(ids, grads)
     if grads is not action.grads:
         check_rows(settings, ids, grads, "gradients")  # a sum can overflow
-    return partial(table.plan_push, ids, grads, settings.optimizer._with(action.options))
+    optimizer = settings.optimizer
+    if action.meant_for is None or action.meant_for == optimizer:
+        optimizer = optimizer._with(action.options)
+    return partial(table.plan_push, ids, grads, optimizer)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from param_store._base.arrays import Array
-from param_store._kernels.reference import PlainRows
+from param_store._shard.tracking import Tracker
 
 _BLOCK = 2**14  # rows looked at together, which bounds what a sweep allocates as it runs
 
@@ -16,9 +16,9 @@ class Sweep:
     The rows may grow by `extra` first. `choose_oldest` needs `ranks`.
     """
 
-    def __init__(self, rows: PlainRows, extra: int, *, ranks: bool) -> None:
-        self._rows = rows
-        self._room = np.empty((2 + ranks, len(rows) + extra), np.int64)
+    def __init__(self, tracker: Tracker, extra: int, *, ranks: bool) -> None:
+        self._tracker, self._rows = tracker, tracker.rows
+        self._room = np.empty((2 + ranks, len(self._rows) + extra), np.int64)
         self._count = 0  # how many rows there were to choose from
         self._last = 0, 0  # the step and id of the last row to go, in that order
 
@@ -48,7 +48,7 @@ class Sweep:
     def erase(self) -> None:
         step, last_id = self._last
         for ids, touched in self._blocks():
-            self._rows.erase(ids[(touched < step) | ((touched == step) & (ids <= last_id))])
+            self._tracker.erase(ids[(touched < step) | ((touched == step) & (ids <= last_id))])
 
     @property
     def erased(self) -> int:

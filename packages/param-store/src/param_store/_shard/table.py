@@ -16,9 +16,11 @@ from param_store._base.settings import MAX_CALL_BYTES, Settings
 from param_store._kernels import choice as kernels
 from param_store._protocol.requests import Chunk
 from param_store._shard.sweep import Sweep
+from param_store._shard.tracking import Tracker
 from spec_core.checks import integer
 
 CHUNK_BYTES = 2**23  # how much of a table is in flight while it is saved or loaded
+MAX_STEP = 2**46  # a record has 48 bits for one
 _REPORT_S = 60.0  # between two lines about one table's evictions
 
 _logger = logging.getLogger("param_store")
@@ -77,6 +79,7 @@ class ShardTable:
         self.step = 0
         self.evicted_idle = self.evicted_full = 0
         self._rows = kernels.make_rows(settings)
+        self.tracker = Tracker(self._rows)
         self._noun: str = "rows"
         self._reported = -math.inf
         self.waiting: ShardTable | None = None
@@ -101,9 +104,11 @@ class ShardTable:
         return ids
 
     def contains(self, ids: Array) -> Array:
-        found = np.empty(len(ids), np.bool_)
-        self._rows.contains(ids, found)
-        return found
+        return kernels.contains(self._rows, ids)
+
+    def parts(self) -> list[tuple[bool, "ShardTable"]]:
+        """This and its waiting ids, if any, each after whether it is the latter."""
+        return [(False, self)] + ([] if self.waiting is None else [(True, self.waiting)])
 
     def reconfigured(self, settings: Settings, shard: int, num_shards: int) -> "ShardTable":
         """The table to take this one's place. It shares the records, unless it needs new slots."""
@@ -111,9 +116,9 @@ class ShardTable:
         new._take_counts(self)
         if new.waiting is not None and self.waiting is not None:
             new.waiting._take_counts(self.waiting)
-            new.waiting._rows = self.waiting._rows
+            new.waiting._rows, new.waiting.tracker = self.waiting._rows, self.waiting.tracker
         if settings.optimizer == self.settings.optimizer:
-            new._rows = self._rows
+            new._rows, new.tracker = self._rows, self.tracker
             return new
         new._rows.reserve(len(self))
         for old in self.chunks(min(chunk_rows(settings), chunk_rows(self.settings))):
@@ -152,13 +157,14 @@ class ShardTable:
         return [partial(self._rows.create, ids, self.step), *self.plan_cap(len(ids))]
 
     def plan_assign(self, ids: Array, rows: Array) -> list[Step]:
-        steps: list[Step] = [partial(self._rows.assign, ids, rows, self.step)]
+        steps = self.tracker.plan_write(ids)
+        steps.append(partial(self._rows.assign, ids, rows, self.step))
         if self.waiting is not None:
-            steps.append(partial(self.waiting._rows.erase, ids))
+            steps.append(partial(self.waiting.tracker.erase, ids))
         return steps + self.plan_cap(len(ids))
 
     def plan_delete(self, ids: Array) -> list[Step]:
-        return [partial(part._rows.erase, ids) for part in (self, self.waiting) if part is not None]
+        return [partial(part.tracker.erase, ids) for _, part in self.parts()]
 
     def plan_push(self, ids: Array, grads: Array, optimizer: RowOptimizer) -> list[Step]:
         """One step. The ids are distinct, and may be none."""
@@ -168,6 +174,7 @@ class ShardTable:
             admitted, counting = self._plan_admission(ids, self.waiting, step)
             ids, grads, steps = ids[admitted], grads[admitted], steps + counting
         coefficients = optimizer._coefficients(step)
+        steps += self.tracker.plan_write(ids)
         steps.append(partial(self._rows.update, ids, grads, coefficients, step, kernels.threads()))
         return steps + self._plan_idle(len(ids), step) + self.plan_cap(len(ids))
 
@@ -183,7 +190,8 @@ class ShardTable:
         admitted[absent] = ready
         return admitted, [
             partial(setattr, waiting, "step", step),
-            partial(waiting._rows.erase, new[ready]),
+            partial(waiting.tracker.erase, new[ready]),
+            *waiting.tracker.plan_write(new),
             partial(waiting._rows.assign, new[~ready], counts[~ready], step),
             *waiting.plan_cap(len(new)),
             *waiting._plan_idle(len(new), step),
@@ -195,14 +203,14 @@ class ShardTable:
         limit = self.settings.max_idle_steps
         if limit is None or step % max(1, limit // 8):
             return []
-        sweep = Sweep(self._rows, extra, ranks=False)
+        sweep = Sweep(self.tracker, extra, ranks=False)
         return self._sweeping(sweep, partial(sweep.choose_until, step - limit), "evicted_idle")
 
     def plan_cap(self, extra: int = 0) -> list[Step]:
         """Evicts the rows written longest ago, and a 32nd of the cap more to make sweeps rare."""
         if self._cap is None or len(self) + extra <= self._cap:
             return []
-        sweep = Sweep(self._rows, extra, ranks=True)
+        sweep = Sweep(self.tracker, extra, ranks=True)
         choose = partial(sweep.choose_oldest, self._cap, self._cap - self._cap // 32)
         return self._sweeping(sweep, choose, "evicted_full")
 
@@ -255,5 +263,6 @@ class ShardTable:
         """An empty table with the settings and counts of `describe()`."""
         table = cls(Settings.from_json(data["settings"]), shard, num_shards)
         for count in ("step", "evicted_idle", "evicted_full"):
-            setattr(table, count, integer(data.get(count, 0), count, 0, 2**62))
+            most = MAX_STEP if count == "step" else 2**62
+            setattr(table, count, integer(data.get(count, 0), count, 0, most))
         return table

@@ -96,7 +96,7 @@ class TableGroup:
         group = self._group if settings.optimizer is self._followed else self.param_group
         usual = vars(settings.optimizer).items()
         options = {key: group[key] for key, value in usual if group.get(key, value) != value}
-        return TablePush(settings, *gradient, options, distinct=True)
+        return TablePush(settings, *gradient, options, distinct=True, scheduled=True)
 
     def stepped(self) -> None:
         if self._origin is not None:
