@@ -1,5 +1,6 @@
 """fastloader under the real Accelerate, transformers and datasets."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import datasets
 import loader_runs
 import pytest
 import torch
+from accelerate import Accelerator, DataLoaderConfiguration
 from loader_runs import ROWS, X, check_accelerate, check_trainer
 
 import fastloader
@@ -72,3 +74,31 @@ def test_a_table_is_read_a_batch_at_a_time(form, workers):
         assert type(batch["n"]) is type(table[[0]]["n"])
         assert list(batch["text"]) == [sample["text"] for sample in samples]
         assert torch.equal(torch.as_tensor(batch["x"]), X[[int(s["n"]) for s in samples]])
+
+
+def seeded_loader():
+    return fastloader.DataLoader(torch.arange(12), 4, shuffle=True, seed=0)
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_pass_that_is_left_uses_up_its_epoch(steps):
+    def first_batches(loader):
+        return [batch.tolist() for batch in itertools.islice(loader, steps)]
+
+    plain, prepared = seeded_loader(), fastloader.prepare(Accelerator(cpu=True), seeded_loader())
+    epochs = [first_batches(plain) for _ in range(3)]
+    assert [first_batches(prepared) for _ in range(3)] == epochs
+    prepared.set_epoch(2)
+    assert first_batches(prepared) == epochs[2]
+
+
+def test_accelerates_seedable_sampler_follows_the_loaders_seed():
+    def epoch(global_seed):
+        torch.manual_seed(global_seed)
+        config = DataLoaderConfiguration(use_seedable_sampler=True)
+        loader = fastloader.prepare(
+            Accelerator(cpu=True, dataloader_config=config), seeded_loader()
+        )
+        return [batch.tolist() for batch in loader]
+
+    assert epoch(1) == epoch(2)

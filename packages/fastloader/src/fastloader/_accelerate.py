@@ -38,6 +38,9 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
         name: option(loader, name) if name in DEFAULTS else getattr(loader, name)
         for name in signature(DataLoader).parameters.keys() - _THEIRS
     }
+    config = getattr(accelerator, "dataloader_config", None)
+    if options["seed"] is not None and getattr(config, "data_seed", None) is None:
+        _seed_their_sampler(stock, loader.sampler, options["seed"])
     if stock.batch_size is None and stock.batch_sampler is not None:
         options["batch_sampler"] = stock.batch_sampler
     else:
@@ -60,6 +63,15 @@ def prepare(accelerator: Any, loader: DataLoader[Any]) -> Any:
     return prepared
 
 
+def _seed_their_sampler(holder: Any, own: Any, seed: int) -> None:
+    """With `use_seedable_sampler`, Accelerate shuffles by a sampler that follows torch's seed."""
+    if type(holder).__name__ == "SeedableRandomSampler" and holder is not own:
+        holder.initial_seed = seed % 2**63  # it adds the epoch
+    for name in ("batch_sampler", "sampler"):
+        if (inner := getattr(holder, name, None)) is not None:
+            _seed_their_sampler(inner, own, seed)
+
+
 class _Place(NamedTuple):
     """Where the wrapper stands. When it dispatches, only the first process's loader knows."""
 
@@ -78,6 +90,7 @@ class _Prepared(compat.AccelerateHooks):
     whole: "_Prepared | None"  # what `skip_first_batches` made this one from
     skipped = 0  # batches left out of every pass
     resuming = False  # a state was loaded, and no pass has begun since
+    begun: int | None = None  # the epoch of the latest pass, until one is set or loaded
     has_own_state = False  # and it was this process's, so another's is not wanted
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,10 +110,17 @@ class _Prepared(compat.AccelerateHooks):
             state["epoch"], 0, state["after_end"] and not state["position"]
         )
         self.iteration, self.dl_state_dict = self.place.epoch, self.base_dataloader.state_dict()
-        self.resuming = True
+        self.resuming, self._whole().begun = True, None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._whole().begun = None
+        super().set_epoch(epoch)  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
-        whole, epoch = self._whole(), self.iteration
+        whole = self._whole()
+        if whole.begun == self.iteration:  # that pass was left before its end
+            whole.iteration = self.iteration = self.iteration + 1
+        epoch = self.iteration
         loaded = whole.place if whole.resuming else None
         if loaded and loaded.after_end and loaded.epoch == epoch + 1:
             # A loop takes up its saved epoch number. The dispatcher would refuse an empty pass.
@@ -117,7 +137,7 @@ class _Prepared(compat.AccelerateHooks):
             steps += 1
             last = self.end_of_dataloader  # type: ignore[attr-defined]
             whole.place = self.place = _Place(epoch + 1, 0, True) if last else _Place(epoch, steps)
-            whole.dl_state_dict = self.dl_state_dict
+            whole.dl_state_dict, whole.begun = self.dl_state_dict, epoch
             yield batch
         whole.iteration = self.iteration = max(self.iteration, epoch + 1)
 

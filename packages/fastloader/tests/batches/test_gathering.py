@@ -414,3 +414,22 @@ def test_a_loader_keeps_only_a_few_batches_of_memory():
         assert tracemalloc.get_traced_memory()[0] < 4 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_contents_from_a_property_are_read_for_each_sample():
+    class Noisy(TensorDataset):
+        def __init__(self):
+            pass
+
+        def __len__(self):
+            return 8
+
+        @property
+        def tensors(self):
+            return (torch.randn(8),)
+
+    def batches(kind):
+        torch.manual_seed(0)
+        return list(kind(Noisy(), 4))
+
+    torch.testing.assert_close(batches(DataLoader), batches(torch.utils.data.DataLoader))

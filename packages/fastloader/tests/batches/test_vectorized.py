@@ -23,7 +23,7 @@ class Pair:
 
 
 def columns(index):
-    assert (type(index), index.dtype, index.ndim) == (torch.Tensor, torch.int64, 1)
+    assert (torch.is_tensor(index), index.dtype, index.ndim) == (True, torch.int64, 1)
     return {"n": index, "step": Step(index.numpy() * 2, [str(i) for i in index.tolist()])}
 
 
@@ -146,3 +146,65 @@ def test_a_subclass_keeps_its_own_attribute_of_that_name():
     for each in (loader, older, pickle.loads(pickle.dumps(loader))):
         assert each.vectorized is True
         assert_same(list(each), [torch.arange(2)])
+
+
+class Made:
+    def __init__(self, make, first=0):
+        self.make, self.first = make, first
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, indices):
+        return self.make(indices + self.first)
+
+
+@dataclass
+class Labelled:
+    x: torch.Tensor
+    mask: None = None
+
+
+def ragged(indices):
+    rows = [torch.ones(1 + i // 5) * i for i in indices.tolist()]
+    return {"x": torch.stack(rows) if len(set(map(len, rows))) == 1 else rows}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: [i * 1.0, i],
+        lambda i: {"x": i, "mask": None, "names": tuple(map(str, i.tolist()))},
+        Labelled,
+        ragged,
+    ],
+)
+def test_parts_of_a_concatenation_join_to_what_one_dataset_gives(make):
+    indices, parts = [7, 0, 3, 9, 5], data.ConcatDataset([Made(make), Made(make, 5)])
+    (batch,) = DataLoader(parts, batch_sampler=[indices], vectorized=True)
+    assert repr(batch) == repr(make(torch.tensor(indices)))
+
+
+def test_lists_that_may_be_rows_or_columns_are_not_joined():
+    parts = data.ConcatDataset([Made(lambda i: [i, -i])] * 2)
+    with pytest.raises(ValueError, match="may be rows or columns"):
+        list(DataLoader(parts, batch_sampler=[[0, 1, 5, 6]], vectorized=True))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_lone_index_keeps_its_axis_in_an_array(workers):
+    class Frames:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, indices):
+            return np.arange(15).reshape(3, 1, 5)[indices], indices, torch.arange(3)[indices]
+
+    _, (frames, indices, picked) = DataLoader(Frames(), 2, vectorized=True, num_workers=workers)
+    assert (frames.tolist(), indices.tolist()) == ([[[10, 11, 12, 13, 14]]], [2])
+    assert type(picked) is type(indices) is torch.Tensor
+
+
+def test_a_list_in_a_stack_is_a_column():
+    dataset = data.StackDataset(torch.arange(3), list("abc"))
+    assert [names for _, names in DataLoader(dataset, 2, vectorized=True)] == [["a", "b"], ["c"]]

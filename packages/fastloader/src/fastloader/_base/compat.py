@@ -179,3 +179,7 @@ def checkpointed_by(accelerator: Any) -> tuple[list[Any], list[Any]]:
 def is_dispatcher(wrapper: Any) -> bool:
     """Whether Accelerate's wrapper reads on one process for all."""
     return hasattr(wrapper, "slice_fn")
+
+
+# The `__torch_function__` of a subclass that its results do not inherit.
+gives_plain_tensors: Any = torch.nn.Parameter.__torch_function__

@@ -55,8 +55,8 @@ class Tables:
 
     Reading a Python list costs more than gathering narrow rows. So once a pass has read enough of a
     long one to pay for it, the list is compared with a copy, and from then on an array of that copy
-    is read. A list that is replaced, resized or shuffled after that is noticed; a single edit is
-    not, until the next pass.
+    is read. A list that is replaced, resized or shuffled after that is noticed; an edit to a part
+    may not be, until the next pass.
     """
 
     def __init__(self, *, copies: bool) -> None:

@@ -22,6 +22,7 @@ _KINDS = {
     for kind in (TensorDataset, Subset, StackDataset, ConcatDataset)
     if stock_method(kind, "__getitem__")
 }
+_FIELDS = ("tensors", "dataset", "indices", "datasets")
 _MIN_ROWS_A_PART = 16  # on average; with fewer, a part's fixed cost exceeds that of its samples
 _MAX_REST = 64  # batches
 
@@ -31,6 +32,8 @@ def kind_of(dataset: Any) -> type | None:
     found = _KINDS.get(getattr(type(dataset), "__getitem__", None))
     if found is None:
         return None
+    if type(dataset) is not found[0] and any(hasattr(type(dataset), name) for name in _FIELDS):
+        return None  # a property may give another value for each sample
     getitems = getattr(dataset, "__getitems__", None)
     if getitems is None:
         return found[0]

@@ -10,8 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from fastloader._base import compat
 from fastloader._base.indices import Index, Tables, as_index
 from fastloader._batches.gathering import kind_of, split
+from fastloader._batches.joining import join
+
+
+class LoneIndex(Tensor):
+    """NumPy and lists would take a plain tensor of one index for that index, and drop an axis."""
+
+    __torch_function__ = compat.gives_plain_tensors
+
+    def __index__(self) -> int:
+        raise TypeError("with vectorized=True, indices is a batch even when it holds only one")
 
 
 def read_batch(dataset: Any, index: Any, tables: Tables) -> Any:
@@ -50,32 +61,19 @@ def _read(dataset: Any, index: Index, tables: Tables) -> Any:
         batches = [read_batch(part, inner, tables) for part, inner, _ in parts]
         if len(parts) == 1:
             return batches[0]
-        return _join(batches, np.concatenate([places for *_, places in parts]).argsort(), "batch")
-    if isinstance(dataset, np.ndarray):  # it takes a tensor of one index for that index
+        return join(batches, [places for *_, places in parts])
+    if isinstance(dataset, np.ndarray):
         return dataset[index.copy()]
-    return dataset[torch.tensor(index, device="cpu")]  # which it may keep or edit
-
-
-def _join(parts: list[Any], order: Index, name: str) -> Any:
-    first = parts[0]
-    if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(parts)[torch.from_numpy(order)]
-    if all(isinstance(part, np.ndarray) for part in parts):
-        return np.concatenate(parts)[order]
-    if all(isinstance(part, list) for part in parts):
-        rows = [row for part in parts for row in part]
-        return [rows[i] for i in order.tolist()]
-    if all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
-        return {k: _join([part[k] for part in parts], order, f"{name}[{k!r}]") for k in first}
-    if all(isinstance(part, tuple) and len(part) == len(first) for part in parts):
-        columns = enumerate(zip(*parts, strict=True))
-        joined = [_join(list(column), order, f"{name}[{i}]") for i, column in columns]
-        return type(first)(*joined) if hasattr(first, "_fields") else tuple(joined)
-    raise TypeError(
-        f"with vectorized=True, {name} must be a tensor, an array, a list, or a mapping or tuple "
-        "of the same columns in every part of a ConcatDataset, got "
-        + ", ".join(type(part).__name__ for part in parts)
-    )
+    if type(dataset) in (list, tuple, range):
+        return [dataset[i] for i in index.tolist()]
+    indices = torch.tensor(index, device="cpu")  # which it may keep or edit
+    if len(index) != 1:
+        return dataset[indices]
+    indices.__class__ = LoneIndex
+    try:
+        return dataset[indices]
+    finally:
+        indices.__class__ = Tensor  # it may be in the batch
 
 
 def _check(batch: Any, count: int) -> None:
