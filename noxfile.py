@@ -141,6 +141,14 @@ def ray(session: nox.Session) -> None:
         pytest(session, *arguments, under="scripts/loopback-only", **env)
 
 
+@nox.session
+def kills(session: nox.Session) -> None:
+    """1,000 kills of param-store's shards, or `-- --kills N`; no change may be lost or doubled."""
+    member = "packages/param-store"
+    install(session, ["packages/spec-core", member], [test_group(member)])
+    session.run("python", f"{member}/tests/kills.py", *session.posargs, env=ENV)
+
+
 @nox.session(python=PYTHONS)
 @each_package
 def python(session: nox.Session, name: str) -> None:
