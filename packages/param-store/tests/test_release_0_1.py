@@ -41,7 +41,9 @@ def test_the_same_session_sends_answers_and_stores_the_same_bytes(tmp_path):
         kept = []
         for call in calls(root):
             request = Message.decode(base64.b64decode(call["request"]))
-            if request.header.pop("save", None):
+            if is_frozen := request.header.get("op") == "prepare_frozen":
+                request.header["op"] = "prepare"
+            if request.header.pop("save", None) or is_frozen:
                 call["request"] = base64.b64encode(request.encode()).decode()
             kept += [call] * (request.header.get("op") not in ("describe", "freeze"))
         return kept

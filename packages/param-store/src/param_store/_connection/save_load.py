@@ -25,6 +25,7 @@ Warn: TypeAlias = Callable[[str], None]
 Source: TypeAlias = tuple[dict[str, Any], Iterator[Chunk]]  # a description, and its rows
 _T = TypeVar("_T")
 
+_LIMITS = {"max_idle_steps", "max_rows"}
 _MAX_EFFECTS = 20  # named in one warning
 
 
@@ -55,9 +56,29 @@ def open_checkpoint(
             warn(omission)
         if name_bases and reader.bases:
             warn(f"{reader.path} is a delta, and needs {', '.join(map(str, reader.bases))}")
+    _reconcile(sorted(shards, key=lambda shard: shard["shard"]), only, warn)
     description = descriptions.merge(shards)
     names_read = {name for name in description["tables"] if only is None or name in only}
     return description, (chunk for reader in readers for chunk in reader.chunks(names_read))
+
+
+def _reconcile(shards: list[dict[str, Any]], only: Collection[str] | None, warn: Warn) -> None:
+    """Where a `configure` is in some shards' files alone, the first one's limits stand for all."""
+    first: dict[str, Any] = {}
+    for shard in shards:
+        for name, table in shard["tables"].items():
+            chosen, own = first.setdefault(name, table["settings"]), table["settings"]
+            differing = {key for key in chosen | own if chosen.get(key) != own.get(key)}
+            if differing and (only is None or name in only):
+                if not differing <= _LIMITS:
+                    raise ValueError(
+                        f"the shards hold different definitions of table {name!r}, in "
+                        f"{sorted(differing)}; start shards on their directories, and repeat the "
+                        "configure or the load that did not finish"
+                    )
+                limits = {key: chosen.get(key) for key in sorted(differing)}
+                warn(f"shard {shard['shard']} has other limits for table {name!r}; taking {limits}")
+            table["settings"] = chosen
 
 
 def _in_phases(client: Client, work: Callable[[str], _T]) -> _T:
@@ -184,7 +205,7 @@ def save_named(client: Client, name: str) -> None:
             if not (is_frozen := _freeze(client, save_id)):
                 client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
         if is_frozen:
-            client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
+            client.call(client.to_all(requests.PrepareFrozen(save_id, name)), slow=True)
         with client.changing:
             client.deliver(client.to_all(requests.Publish(save_id)), slow=True)
 

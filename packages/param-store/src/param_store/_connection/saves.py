@@ -22,8 +22,9 @@ class _Save:
     """`begin` while the client's changes wait, then `finish`, and in any case `close`."""
 
     def __init__(self, client: Client, path: Path, base: Path | None) -> None:
+        path = path.resolve()  # the program may change directory, or move a symlink
         self._client, self._base = client, None if base is None else _open_base(base, path)
-        self._writer = checkpoint.Writer(path.absolute())  # the program may change directory
+        self._writer = checkpoint.Writer(path)
         self._dumps: list[Generator[Message, None, None]] = []
         self._firsts: list[Message] = []
 
@@ -57,6 +58,8 @@ class _Save:
         for first, dump in zip(self._firsts, self._dumps, strict=True):
             self._writer.add(itertools.chain([first], dump))
         self._writer.prepare()
+        if (base := self._writer.base) and chain.Reader(base.path).save_id != base.save_id:
+            raise ValueError(f"the base {base.path} was replaced during the save")
         self._writer.commit()
 
     def close(self) -> None:
@@ -68,7 +71,7 @@ class _Save:
 
 
 def _open_base(base: Path, path: Path) -> chain.Reader:
-    reader = chain.Reader(base.absolute())
+    reader = chain.Reader(base.resolve())
     for link in reader.links:
         if path.exists() and path.samefile(link.file.parent):
             raise ValueError(
@@ -76,7 +79,7 @@ def _open_base(base: Path, path: Path) -> chain.Reader:
                 f"{base} needs; save to a new directory"
             )
         for file in link.files():
-            chain.require_part(file)
+            chain.require_whole(file)
     return reader
 
 
@@ -100,10 +103,14 @@ def save(client: Client, path: Path, base: Path | None, warn: Warn) -> None:
 
 def start(client: Client, path: Path, base: Path | None, warn: Warn) -> "Future[None]":
     """Returns once the instant is fixed. What fails before that is raised here."""
+    future: Future[None] = Future()
+    if not threading.main_thread().is_alive():  # an exiting program waits for no new thread
+        save(client, path, base, warn)
+        future.set_result(None)
+        return future
     with client.saving:
         client.await_save()
         job = _Save(client, path, base)
-        future: Future[None] = Future()
         future.set_running_or_notify_cancel()
         ended = Errand(lambda: None)  # Ctrl-C could leave the future's own lock held
         future.add_done_callback(lambda _: ended.run())

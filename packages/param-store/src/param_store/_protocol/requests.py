@@ -221,7 +221,7 @@ class Commit(Operation, op="commit"):
 
 
 class Freeze(Operation, op="freeze"):
-    """Fixes the instant that the `Prepare` of this id will write."""
+    """Fixes the instant that the `PrepareFrozen` of this id will write."""
 
     id: str
 
@@ -229,6 +229,10 @@ class Freeze(Operation, op="freeze"):
 class Prepare(Operation, op="prepare"):
     id: str
     name: str
+
+
+class PrepareFrozen(Prepare, op="prepare_frozen"):
+    """Fails without the instant of its `Freeze`, where a `Prepare` takes its own."""
 
 
 class Publish(Operation, op="publish"):

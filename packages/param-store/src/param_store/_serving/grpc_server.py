@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import socket
 import ssl
+import threading
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -125,9 +126,10 @@ class Server:
         for name in ("", grpc_wire.SERVICE, "proto.Pserver"):
             self._health.set(name, Status.SERVING if serving else Status.NOT_SERVING)
 
-    def stop(self, grace_s: float) -> None:
+    def stop(self, grace_s: float) -> threading.Event:
+        """The event is set once the last call has ended."""
         self.set_serving(False)
-        self._server.stop(grace_s).wait()
+        return self._server.stop(grace_s)
 
     @contextlib.contextmanager
     def _guarded(self, context: grpc.ServicerContext, method: str) -> Iterator[None]:

@@ -25,6 +25,7 @@ from spec_core.checks import integer
 _TICK_S = 0.05
 _PATIENCE_S = 0.25  # after this, a call that waits for the engine tells its client to ask again
 _GRACE_S = 0.25  # short, since an idle client uses all of it and a cut call is retried
+_FROZEN_AFTER_S = 1.5
 _RETRY_SAVE_S = 10.0
 _MALLOC_SETTINGS = {-3: 2**23, -1: 2**25}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
@@ -90,7 +91,12 @@ def run_shard(
             reports.start()  # only now, so that the address comes first even with 2>&1
             _keep_house(engine, handler, metrics, flags, stopping)
         finally:
-            server.stop(_GRACE_S)
+            ended = server.stop(_GRACE_S)
+            stack.callback(ended.wait)
+        # A frozen client keeps its call open for longer than a scheduler waits before it kills.
+        if not ended.wait(_FROZEN_AFTER_S):
+            engine.saving.run(lambda: engine.run(engine.save))
+            ended.wait()
         engine.saving.run(lambda: engine.run(engine.save))
         _logger.info("stopped with %s", engine.state.summary())
 

@@ -105,6 +105,13 @@ def require_part(file: Path) -> None:
         raise FileNotFoundError(f"{file} is missing, so the checkpoint is incomplete")
 
 
+def require_whole(file: Path) -> None:
+    """Notices a part that is cut short, without the cost of its checksum."""
+    require_part(file)
+    if not safetensors.has_its_length(file):
+        raise ValueError(f"{file} is damaged: its length does not match its header")
+
+
 class Reader:
     """A checkpoint whose manifests are sound. Each part is checked as it is read."""
 

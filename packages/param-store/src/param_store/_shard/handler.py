@@ -52,7 +52,8 @@ class Handler:
             return engine.saving.run(answer, self._patience_s)
         reply = answer()  # which checks the request; the files are written without the engine
         if isinstance(op, requests.Prepare):
-            self._named.prepare(op.id, checkpoint_path(engine, op.name))
+            is_frozen = isinstance(op, requests.PrepareFrozen)
+            self._named.prepare(op.id, checkpoint_path(engine, op.name), is_frozen=is_frozen)
         elif isinstance(op, requests.Publish):
             self._named.publish(op.id)
         else:

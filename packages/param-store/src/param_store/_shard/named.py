@@ -51,10 +51,16 @@ class NamedCheckpoints:
         if save_id not in self._frozen:
             self._frozen[save_id] = time.monotonic(), self._engine.freeze()
 
-    def prepare(self, save_id: str, path: Path) -> None:
+    def prepare(self, save_id: str, path: Path, *, is_frozen: bool = False) -> None:
         def work() -> None:
-            self._end()
+            if self._writer is not None and self._writer.save_id == save_id:
+                return  # the reply was lost
             _, frozen = self._frozen.pop(save_id, (0, None))
+            if is_frozen and frozen is None:  # a new instant would not be the other shards'
+                raise ValueError(
+                    "the shard restarted, or another checkpoint began, during this one"
+                )
+            self._end()
             instant = frozen or self._engine.run(self._engine.freeze)
             self._writer = writer = checkpoint.Writer(path, save_id)
             try:

@@ -5,6 +5,7 @@ description and once more for the rows, so that only one shard's state is held a
 """
 
 import itertools
+import json
 from collections.abc import Container, Iterator
 from pathlib import Path
 
@@ -44,7 +45,8 @@ class Saved:
         has_log = self.path.resolve().name == LATEST and scan.path.is_file()
         if has_log and any(record.header["number"] > number for record in scan):
             state, number = self._replay(scan := Scan(folder / LOG))
-            self.shards, self._replayed_to = [state.describe()], number
+            as_in_a_manifest = json.loads(json.dumps(state.describe()))  # with lists for tuples
+            self.shards, self._replayed_to = [as_in_a_manifest], number
         if has_log and (scan.damaged or (tallied or 0) > number):
             if loss := recovery.audit(scan, number, tallied)[1]:
                 self.omissions.append(f"the shard of {folder} {loss}")

@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,17 @@ def header(specs: dict[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> bytes:
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+def has_its_length(path: Path) -> bool:
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            specs = json.loads(file.read(min(length, size))).values()
+            return bool(size == 8 + length + max(spec["data_offsets"][1] for spec in specs))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return False
 
 
 def read(data: bytes) -> dict[str, Array]:

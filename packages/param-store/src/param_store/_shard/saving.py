@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from param_store._base.interrupts import ensure
 from param_store._shard import checkpoint
-from param_store._shard.chain import Reader
+from param_store._shard.chain import Reader, require_whole
 from param_store._shard.directory import LATEST
 from param_store._shard.engine import Engine
 from param_store._shard.instant import Instant
@@ -95,6 +95,9 @@ def _base(path: Path, save_id: str | None) -> Reader | None:
     """`latest`, if it is that save, has all its files, and is still quick to start from."""
     with contextlib.suppress(OSError, ValueError):
         if save_id is not None and (reader := Reader(path)).save_id == save_id:
+            for link in reader.links:
+                for file in link.files():
+                    require_whole(file)
             *deltas, full = (sum(f.stat().st_size for f in link.files()) for link in reader.links)
             if len(deltas) < _MAX_DELTAS and 2 * sum(deltas) < full:
                 return reader
