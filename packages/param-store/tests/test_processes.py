@@ -1,7 +1,6 @@
 """Forks, signals and several trainers, in real processes."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -90,19 +89,12 @@ dist.destroy_process_group()
 """
 
 
-def unexpected(stderr):
-    """All but the line that each shard writes at its start, and the one at its stop."""
-    return re.sub(
-        rb"(?m)^.* param-store shard \d+ INFO: (started on|stopped with) .*\n", b"", stderr
-    )
-
-
 def test_forking_loader_workers_is_safe_and_silent():
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
     # Python 3.12 and later warn of any fork beside a thread.
     command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", FORKING]
     done = subprocess.run(command, capture_output=True, env=environment)
-    assert (done.returncode, done.stdout, unexpected(done.stderr)) == (0, b"", b"")
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -114,8 +106,7 @@ def test_shards_end_quietly_with_their_owner(number):
         assert len(pids) == 2
         os.killpg(owner.pid, number)
         # The shards share this stderr, so it ends only when they have.
-        out, errors = owner.communicate(timeout=60)
-        assert (out, unexpected(errors)) == (b"", b"")
+        assert owner.communicate(timeout=60) == (b"", b"")
 
 
 def test_two_trainers_equal_one_with_the_doubled_batch(remote, cluster, tmp_path):

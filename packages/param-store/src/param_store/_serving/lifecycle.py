@@ -62,6 +62,8 @@ def run_shard(
     _keep_freed_memory()
     tls = server_credentials(flags.tls_cert, flags.tls_key, flags.tls_ca)
     optimizer = parse_optimizer(flags.opt_type, flags.opt_args)
+    # A program that starts its own shards knows when they come and go, and shares its stderr.
+    level = logging.INFO if flags.parent_pid is None else logging.DEBUG
     with contextlib.ExitStack() as stack:
         reports = stack.enter_context(contextlib.closing(Reports(flags.shard)))
         engine = stack.enter_context(contextlib.closing(Engine(flags.shard, flags.num_shards)))
@@ -79,7 +81,7 @@ def run_shard(
         server = Server(handler, pserver, metrics, token=token, tls=tls, **where)
         try:
             on_listening(server.address)
-            _logger.info("started on %s, %s", server.address, _setup(flags, token))
+            _logger.log(level, "started on %s, %s", server.address, _setup(flags, token))
             lines = [f"listening on {server.address}"]
             if flags.metrics_port is not None:
                 port = metrics.serve(flags.host, flags.metrics_port)
@@ -98,7 +100,7 @@ def run_shard(
             engine.saving.run(lambda: engine.run(engine.save))
             ended.wait()
         engine.saving.run(lambda: engine.run(engine.save))
-        _logger.info("stopped with %s", engine.state.summary())
+        _logger.log(level, "stopped with %s", engine.state.summary())
 
 
 def _setup(flags: argparse.Namespace, token: str | None) -> str:
