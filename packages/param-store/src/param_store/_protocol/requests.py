@@ -220,6 +220,10 @@ class Commit(Operation, op="commit"):
     id: str
 
 
+class CommitOnAll(Commit, op="commit_on_all"):
+    """Every shard records this load, so one that has no record of it has missed it."""
+
+
 class Freeze(Operation, op="freeze"):
     """Fixes the instant that the `PrepareFrozen` of this id will write."""
 

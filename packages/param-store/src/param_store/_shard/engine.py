@@ -16,7 +16,16 @@ from typing import TypeVar
 
 from param_store._base.arrays import Array
 from param_store._base.interrupts import Mutex, Steps
-from param_store._protocol.requests import Action, Change, Create, Request, Stamp, Wanted
+from param_store._protocol.requests import (
+    Action,
+    Change,
+    Commit,
+    CommitOnAll,
+    Create,
+    Request,
+    Stamp,
+    Wanted,
+)
 from param_store._protocol.table_requests import Delete, Remove, TableAction
 from param_store._shard import checkpoint, management, recovery, tally
 from param_store._shard.chain import Reader
@@ -172,17 +181,21 @@ class Engine:
             ) from None
         self._unfinished = None
 
-    def replace(self, state: State, stamp: Stamp | None) -> None:
+    def replace(self, state: State, commit: Commit, stamp: Stamp | None) -> None:
         """Rolls the shard over to `state`, on disk first. History goes on, so retries stay safe."""
-        self.saving.run(partial(self._replace, state, stamp), 0)
+        self.saving.run(partial(self._replace, state, commit, stamp), 0)
 
-    def _replace(self, state: State, stamp: Stamp | None) -> None:
+    def _replace(self, state: State, commit: Commit, stamp: Stamp | None) -> None:
         self.bases.forget_all()
         for table in state.tables.values():
             Steps(table.plan_cap())()
         history = History.from_json(self.history.to_json())
         history.record(history.number + 1, self._run, stamp)
         history.lineage.origins.clear()
+        if state.num_shards > 1:
+            is_on_all = isinstance(commit, CommitOnAll)
+            history.lineage.record_load(commit.id, state.tables, is_on_all=is_on_all)
+            history.lineage.revision = history.number
         writer = None if self.directory is None else checkpoint.Writer(self.directory / LATEST)
         try:
             if writer is not None:

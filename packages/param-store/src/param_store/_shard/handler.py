@@ -74,7 +74,10 @@ class Handler:
 
         def freeze() -> Instant:
             self._check(request)
-            return self._engine.freeze(op.save, op.base, op.only)
+            instant = self._engine.freeze(op.save, op.base, op.only)
+            if op.save is not None or op.only is not None:  # release 0.1 would store the field
+                instant.description |= self._provenance(op.only)
+            return instant
 
         with contextlib.closing(self._engine.run(freeze, self._patience_s)) as instant:
             yield from instant.dump(self._engine.run)
@@ -141,7 +144,15 @@ class Handler:
         description |= {"elasticdl_optimizer": self._elasticdl_json, "lost": self._engine.lost}
         lineage = self._engine.history.lineage.describe(description["tables"])
         optional = {"lineage": lineage, "staged": list(self._staging.places)}
+        description |= self._provenance(only)
         return description | {key: value for key, value in optional.items() if value}
+
+    def _provenance(self, only: str | None = None) -> dict[str, Any]:
+        """The field by which a client tells whether several shards' instants belong together."""
+        if (state := self._engine.state).num_shards == 1:
+            return {}
+        own = self._engine.history.lineage.provenance(state.tables if only is None else [only])
+        return {"provenance": own | {"loading": self._staged and self._staged[0]}}
 
     def _perform_phase(
         self, op: requests.Operation, stamp: requests.Stamp | None
@@ -157,11 +168,11 @@ class Handler:
                 return self._stage_checkpoint(op.id, checkpoint_path(engine, op.name))
             case requests.Commit():
                 if not engine.history.has_applied(stamp):
-                    engine.replace(self._staged_state(op.id), stamp)
+                    engine.replace(self._staged_state(op.id), op, stamp)
                     self._staged = None
                     self._staging.places.clear()
             case requests.Freeze():
-                self._named.freeze(op.id)
+                return Message(self._named.freeze(op.id, self._provenance()))
             case requests.Prepare() | requests.Publish():
                 pass
             case requests.Abort():

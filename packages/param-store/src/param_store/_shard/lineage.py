@@ -5,7 +5,7 @@ taken for the same load as any other's n-th, as long as both belong to one job.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,19 @@ class Lineage:
     origins: dict[str, Origin] = field(default_factory=dict)
     versions: dict[str, int] = field(default_factory=dict)  # of settings, raised by `configure`
     revision: int = 0  # the last change that redefined or dropped a table
+    # The id of the last load of the whole store, for each table that it brought and that remains.
+    loads: dict[str, str] = field(default_factory=dict)
+    is_on_all: bool = False  # whether every shard records that load, as release 0.1 does not
+
+    def record_load(self, load_id: str, names: Iterable[str], *, is_on_all: bool) -> None:
+        self.loads, self.is_on_all = dict.fromkeys(names, load_id), is_on_all
+
+    def provenance(self, names: Collection[str]) -> dict[str, Any]:
+        """Shards whose parts of a table belong together have the same `sources` for it."""
+        loads = {name: self.loads[name] for name in names if name in self.loads}
+        tokens = {name: self.token(name) for name in names if name in self.origins}
+        sources = (loads if self.is_on_all else {}) | tokens
+        return {"revision": self.revision, "sources": sources, "loads": loads}
 
     def token(self, name: str) -> str:
         return self.origins[name].token if name in self.origins else ""
@@ -58,9 +71,11 @@ class Lineage:
 
     def to_json(self) -> dict[str, Any]:
         origins = {name: origin.to_json() for name, origin in self.origins.items()}
-        return {"origins": origins, "versions": dict(self.versions), "revision": self.revision}
+        data = {"origins": origins, "versions": dict(self.versions), "revision": self.revision}
+        return data | ({"loads": dict(self.loads), "on_all": self.is_on_all} if self.loads else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Lineage":
         origins = {name: Origin(**origin) for name, origin in data["origins"].items()}
-        return cls(origins, dict(data["versions"]), data["revision"])
+        loads = dict(data.get("loads", {})), data.get("on_all", False)
+        return cls(origins, dict(data["versions"]), data["revision"], *loads)

@@ -39,11 +39,12 @@ def plan(
                 steps.append(partial(state.mark, name, action.provisional))
             case requests.Remove():
                 held: list[dict[str, Any]] = [state.tables, lineage.origins, lineage.versions]
-                steps += [partial(each.pop, name, None) for each in held]
+                steps += [partial(each.pop, name, None) for each in (*held, lineage.loads)]
                 steps += [partial(state.provisional.discard, name), revise]
             case requests.Adopt() if (staged := arrivals(action.folder)) is not None:
                 steps += [partial(state.tables.update, {name: staged}), revise]
                 steps.append(partial(state.mark, name, action.provisional))
+                steps.append(partial(lineage.loads.pop, name, None))
                 steps.append(partial(lineage.origins.update, {name: Origin(**action.origin)}))
             case requests.Join():
                 if name not in lineage.origins:

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from param_store._base.errors import BusyError
 from param_store._base.interrupts import Mutex
@@ -33,6 +34,12 @@ def checkpoint_path(engine: Engine, name: str) -> Path:
     return engine.directory / "checkpoints" / name
 
 
+class _Frozen(NamedTuple):
+    made: float
+    instant: Instant
+    provenance: dict[str, Any]
+
+
 class NamedCheckpoints:
     """`freeze` if the client wants to choose the instant, `prepare`, `publish`.
 
@@ -42,26 +49,29 @@ class NamedCheckpoints:
     def __init__(self, engine: Engine, patience_s: float) -> None:
         self._engine, self._patience_s = engine, patience_s
         self._lock = Mutex()  # taken before the engine's
-        self._frozen: dict[str, tuple[float, Instant]] = {}
+        self._frozen: dict[str, _Frozen] = {}
         self._writer: checkpoint.Writer | None = None
         self._published: str | None = None
         self._prepared_at = 0.0
 
-    def freeze(self, save_id: str) -> None:
-        if save_id not in self._frozen:
-            self._frozen[save_id] = time.monotonic(), self._engine.freeze()
+    def freeze(self, save_id: str, provenance: dict[str, Any]) -> dict[str, Any]:
+        """The instant's description and provenance, the same if the request is repeated."""
+        if (frozen := self._frozen.get(save_id)) is None:
+            frozen = _Frozen(time.monotonic(), self._engine.freeze(), provenance)
+            self._frozen[save_id] = frozen
+        return frozen.instant.description | frozen.provenance
 
     def prepare(self, save_id: str, path: Path, *, is_frozen: bool = False) -> None:
         def work() -> None:
             if self._writer is not None and self._writer.save_id == save_id:
                 return  # the reply was lost
-            _, frozen = self._frozen.pop(save_id, (0, None))
+            frozen = self._frozen.pop(save_id, None)
             if is_frozen and frozen is None:  # a new instant would not be the other shards'
                 raise ValueError(
                     "the shard restarted, or another checkpoint began, during this one"
                 )
             self._end()
-            instant = frozen or self._engine.run(self._engine.freeze)
+            instant = frozen.instant if frozen else self._engine.run(self._engine.freeze)
             self._writer = writer = checkpoint.Writer(path, save_id)
             try:
                 writer.begin()
@@ -105,8 +115,8 @@ class NamedCheckpoints:
 
     def drop_abandoned(self, after_s: float) -> bool:
         """Returns whether there was a prepared checkpoint to drop."""
-        for save_id, (made, _) in list(self._frozen.items()):
-            if time.monotonic() - made > FROZEN_FOR_S:
+        for save_id, frozen in list(self._frozen.items()):
+            if time.monotonic() - frozen.made > FROZEN_FOR_S:
                 self._frozen.pop(save_id, None)
 
         def drop() -> bool:
