@@ -69,9 +69,4 @@ def require_everywhere(shards: Sequence[Description], name: str) -> None:
                 f"shard {shard['shard']} has lost all its rows of table {name!r}; "
                 "roll back with store.load() or store.restore()"
             )
-    require_agreement(shards)
-
-
-def require_agreement(shards: Sequence[Description]) -> None:
-    """Raises if a table's settings differ between shards, for whatever reason."""
-    merge([shard | {"lineage": {}} for shard in shards])
+    merge([shard | {"lineage": {}} for shard in shards])  # raises if the settings differ at all

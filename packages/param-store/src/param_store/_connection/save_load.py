@@ -6,12 +6,14 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from param_store._base.arrays import raw_bytes
 from param_store._base.settings import Settings, replacements
 from param_store._connection import descriptions, installing
+from param_store._connection.agreement import Agreement, records_loads
 from param_store._connection.client import Client
 from param_store._connection.session import TOO_OLD
 from param_store._protocol import requests
@@ -65,8 +67,11 @@ def open_checkpoint(
 def _reconcile(shards: list[dict[str, Any]], only: Collection[str] | None, warn: Warn) -> None:
     """Where a `configure` is in some shards' files alone, the first one's limits stand for all."""
     first: dict[str, Any] = {}
+    remnants = descriptions.remnants(shards)
     for shard in shards:
         for name, table in shard["tables"].items():
+            if name in remnants:
+                continue
             chosen, own = first.setdefault(name, table["settings"]), table["settings"]
             differing = {key for key in chosen | own if chosen.get(key) != own.get(key)}
             if differing and (only is None or name in only):
@@ -98,9 +103,10 @@ def _in_phases(client: Client, work: Callable[[str], _T]) -> _T:
         raise
 
 
-def _commit(client: Client, name: str) -> dict[str, Any]:
+def _commit(client: Client, name: str, shards: list[descriptions.Description]) -> dict[str, Any]:
+    kind = requests.CommitOnAll if records_loads(shards) else requests.Commit
     client.loads += 1
-    client.change(client.to_all(requests.Commit(name)), watch=False, slow=True)
+    client.change(client.to_all(kind(name)), watch=False, slow=True)
     return client.refresh()
 
 
@@ -119,11 +125,11 @@ def load(client: Client, description: dict[str, Any], chunks: Iterable[Chunk], w
     def work(name: str) -> dict[str, Any]:
         _stage(client, name, description, settings, chunks)
         # Shards may disagree, as after a swap that failed, and a load is the way out of that.
-        for shard in client.describe(watch=False):
+        for shard in (shards := client.describe(watch=False)):
             held = {k: Settings.from_json(t["settings"]) for k, t in shard["tables"].items()}
             effects.extend(replacements(held, settings))
         _announce(effects, "load", warn)
-        return _commit(client, name)
+        return _commit(client, name, shards)
 
     effects: list[str] = []
     with client.changing:
@@ -201,26 +207,28 @@ def save_named(client: Client, name: str) -> None:
     def work(save_id: str) -> None:
         # This client's changes wait only until every shard has its instant.
         with client.changing:
-            descriptions.require_agreement(client.describe())
-            if not (is_frozen := _freeze(client, save_id)):
+            before = client.describe()
+            if (instants := _freeze(client, save_id)) is None:
                 client.call(client.to_all(requests.Prepare(save_id, name)), slow=True)
-        if is_frozen:
+            agreement.check(instants or before, are_dumps=False)
+        if instants is not None:
             client.call(client.to_all(requests.PrepareFrozen(save_id, name)), slow=True)
         with client.changing:
             client.deliver(client.to_all(requests.Publish(save_id)), slow=True)
 
-    _in_phases(client, work)
+    agreement = Agreement(client)
+    agreement.reach(partial(_in_phases, client, work))
 
 
-def _freeze(client: Client, save_id: str) -> bool:
-    """False if some shard cannot, and so will write what it has when it is asked to."""
+def _freeze(client: Client, save_id: str) -> list[descriptions.Description] | None:
+    """None if some shard cannot, and so will write what it has when it is asked to."""
     try:
-        client.call(client.to_all(requests.Freeze(save_id)))
+        replies = client.call(client.to_all(requests.Freeze(save_id)))
     except ValueError as error:
         if TOO_OLD not in str(error):
             raise
-        return False
-    return True
+        return None
+    return [replies[shard].header for shard in client.shards]
 
 
 def restore_named(client: Client, name: str, warn: Warn) -> None:
@@ -231,7 +239,7 @@ def restore_named(client: Client, name: str, warn: Warn) -> None:
             raise ValueError(f"the shards' checkpoints named {name!r} come from different saves")
         effects = [effect for reply in replies for effect in reply.header.get("effects", ())]
         _announce(effects, "restore", warn)
-        _commit(client, load_id)
+        _commit(client, load_id, client.describe(watch=False))
 
     with client.changing:
         _in_phases(client, work)

@@ -13,6 +13,7 @@ from param_store._base.arrays import Array, raw_bytes
 from param_store._base.interrupts import ensure
 from param_store._base.settings import Settings
 from param_store._connection import descriptions, installing
+from param_store._connection.agreement import Agreement
 from param_store._connection.client import Client
 from param_store._connection.session import TOO_OLD, through_restarts
 from param_store._connection.transport import LocalTransport
@@ -48,24 +49,31 @@ def empty_records(settings: Settings, count: int = 0) -> Records:
 
 def take(client: Client, name: str) -> Snapshot:
     """The table in new arrays, sorted by id. Each shard's part is of one instant."""
-    return through_restarts(partial(_take, client, name))
+    agreement = Agreement(client, name)
+    return agreement.reach(partial(through_restarts, partial(_take, client, name, agreement)))
 
 
-def _take(client: Client, name: str) -> Snapshot:
+def _take(client: Client, name: str, agreement: Agreement) -> Snapshot:
     dumps: list[Generator[Message, None, None]] = []
 
     def close_dumps() -> None:
         for dump in dumps:
             dump.close()
 
+    def read() -> Snapshot:
+        shards = client.uninterrupted(lambda: [next(dump).header for dump in dumps])
+        agreement.check(shards, are_dumps=True)
+        return client.uninterrupted(partial(_read, name, shards, dumps))
+
     with client.changing:
         client.settle()
         dumps += (client.dump(shard, name) for shard in client.shards)
-        return client.uninterrupted(partial(ensure, partial(_read, name, dumps), close_dumps))
+        return ensure(read, partial(client.uninterrupted, close_dumps))
 
 
-def _read(name: str, dumps: Sequence[Iterator[Message]]) -> Snapshot:
-    shards = [next(dump).header for dump in dumps]
+def _read(
+    name: str, shards: Sequence[descriptions.Description], dumps: Sequence[Iterator[Message]]
+) -> Snapshot:
     if (table := descriptions.merge(shards)["tables"].get(name)) is None:
         raise KeyError(f"there is no table {name!r}")
     descriptions.require_everywhere(shards, name)
