@@ -17,7 +17,7 @@ from param_store._kernels import choice as kernels
 from param_store._protocol import requests
 from param_store._serving.grpc_server import Server
 from param_store._serving.metrics import Metrics
-from param_store._shard import checkpoint, named
+from param_store._shard import checkpoint, instant, named
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def views(store, name):
 def test_overlapping_dumps_each_hold_their_instant(use_backend, backend_name, monkeypatch, seed):
     use_backend(backend_name)
     monkeypatch.setattr("param_store._shard.table.CHUNK_BYTES", 400)
+    monkeypatch.setattr(instant, "_SLICE_BYTES", 150)
     store, reading = ps.connect(), []
     contents.churn(store, seed, 30, manage=False)
     store.table("c").configure(max_rows=20)
@@ -76,13 +77,54 @@ def test_a_save_copies_only_unread_rows_that_change_and_each_once(local, monkeyp
     assert not views(local, "t")
 
 
-def test_short_of_memory_the_save_fails_and_training_goes_on(local, tmp_path, gate, monkeypatch):
-    def fail(_):
+@pytest.mark.parametrize("is_delta", [False, True])
+def test_a_save_holds_the_engine_for_a_slice_at_a_time(local, monkeypatch, is_delta):
+    def counting(work):
+        before = view.position
+        result = engine.run(work)
+        slices.append(view.position - before)
+        return result
+
+    def outside(words):
+        assert not engine.lock.held_here
+        return make_map(words)
+
+    monkeypatch.setattr(instant, "_SLICE_BYTES", 240)  # 10 rows
+    engine, slices, make_map = local._client.transport._handler._engine, [], kernels.make_map
+    table = local.table("t", 2)
+    engine.freeze("base").close()
+    table.pull(torch.arange(1000))
+    expected, frozen = contents.of(local), engine.freeze("next", "base" if is_delta else None)
+    (view,) = views(local, "t")
+    monkeypatch.setattr(kernels, "make_map", outside)
+    table.push(torch.arange(0, 1000, 3), torch.ones(334, 2))
+    messages = list(frozen.dump(counting))
+    assert (slices, len(messages), frozen.is_delta) == ([10] * 100, 2, is_delta)
+    assert contents.of_dumps([messages]) == expected
+
+
+def test_a_row_that_is_copied_aside_keeps_any_step(local):
+    layer = ps.Embedding(table := local.table("t", 2), persistent=True)
+    table.pull(torch.arange(4))
+    state = layer.state_dict()
+    state["table_touched"] = torch.tensor([-(2**46), -1, 0, 2**46])
+    layer.load_state_dict(state)
+    expected, dump = contents.of(local), local._client.dump(0)
+    first = next(dump)
+    table.delete(torch.arange(4))
+    assert contents.of_dumps([[first, *dump]]) == expected
+
+
+@pytest.mark.parametrize("short", ["_shard.view._Copies.add", "_kernels.choice.make_map"])
+def test_short_of_memory_the_save_fails_and_training_goes_on(
+    local, tmp_path, gate, monkeypatch, short
+):
+    def fail(*_):
         raise MemoryError
 
     train(table := local.table("t", 2))
     saving = local.save(tmp_path, wait=False)
-    monkeypatch.setattr(kernels, "make_map", fail)
+    monkeypatch.setattr(f"param_store.{short}", fail)
     assert torch.equal(train(table), (train(t := ps.connect().table("t", 2)), train(t))[1])
     with pytest.warns(RuntimeWarning, match="failed: MemoryError"):
         gate.set(), saving.exception()

@@ -6,22 +6,24 @@ of one table lists its ids in between, so that the reader can put each record in
 written since, and the ids that were erased.
 """
 
+import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from param_store._base.arrays import Array
 from param_store._protocol.message import Message
 from param_store._shard.table import ShardTable, chunk_rows
-from param_store._shard.tracking import EPOCHS, View, erased_blocks
-
-Guard: TypeAlias = Callable[[Callable[[], Array]], Array]  # calls it with the engine held
+from param_store._shard.tracking import erased_blocks
+from param_store._shard.view import EPOCHS, Guard, View
 
 _MAX_BASES = 4096
 _TURN_S = 5e-5  # the engine's lock is not fair, so a scan steps aside for whoever waits
+_SLICE_BYTES = 2**20  # of records that are copied while changes wait
+_SLICE_SCAN = 2**14  # records that a delta looks at meanwhile
+_PAGE_BYTES = 4096
 _ERASED_BLOCK = 2**20  # ids in one message
 
 
@@ -95,7 +97,7 @@ class Instant:
         if self.is_delta:
             description["patched"] = patched
 
-    def dump(self, guard: Guard = lambda read: read()) -> Iterator[Message]:
+    def dump(self, guard: Guard | None = None) -> Iterator[Message]:
         yield Message(self.description)
         while self._listings:
             yield self._listings.pop()
@@ -112,26 +114,21 @@ class Instant:
             part.view.close()
 
 
-def _chunks(part: _Part, guard: Guard) -> Iterator[Array]:
-    """Gathers a delta's records, so that it has few files."""
-    held: list[Array] = []
-    view, count = part.view, 0
+def _chunks(part: _Part, guard: Guard | None) -> Iterator[Array]:
+    """Full chunks, so that a delta too has few files. A guard is held for a slice at a time."""
+    view, size = part.view, min(part.chunk_rows, part.view.size)
+    most = size if guard is None else max(1, _SLICE_BYTES // view.record.itemsize)
     while view.position < view.size:
-        records = guard(partial(view.read, part.chunk_rows, part.epochs))
-        if count + len(records) > part.chunk_rows:
-            yield _joined(held)
-            held, count = [], 0
-        held.append(records)
-        if (count := count + len(records)) == part.chunk_rows:
-            yield _joined(held)
-            held, count = [], 0
-        elif view.position < view.size:
-            time.sleep(_TURN_S)
-    if count:
-        yield _joined(held)
-
-
-def _joined(blocks: list[Array]) -> Array:
-    if len(blocks) == 1:
-        return blocks[0]
-    return np.concatenate([block.view(np.uint8) for block in blocks]).view(blocks[0].dtype)
+        records, count = np.empty(size, view.record), 0
+        while count < size and view.position < view.size:
+            out = records[count : count + most]
+            if guard is None:
+                count += view.read(out, size, part.epochs, operator.call)
+                continue
+            out.view(np.uint8)[::_PAGE_BYTES] = 0  # so that nobody waits for its page faults
+            count += view.read(out, min(size, _SLICE_SCAN), part.epochs, guard)
+            if count < size and view.position < view.size:
+                time.sleep(_TURN_S)
+        if count:
+            yield records[:count]
+    view.close()

@@ -7,6 +7,7 @@ checkpoint and a log that reaches back at least to it.
 
 import contextlib
 import logging
+import math
 import secrets
 import time
 from functools import partial
@@ -23,7 +24,7 @@ from param_store._shard.log import Tail
 from spec_core import files
 
 _MAX_DELTAS = 16  # in `latest`; it is also folded once they have half the full save's bytes
-_CATCH_UPS = 4  # rounds of copying the log's tail before changes wait for the rest
+_CATCH_UPS = 16  # rounds of copying the log's tail before changes wait for the rest
 _SHORT_TAIL_BYTES = 2**20
 
 _logger = logging.getLogger("param_store")
@@ -115,9 +116,12 @@ def _trim_log(engine: Engine, start: int) -> None:
         return is_whole
 
     def copy_tail() -> None:
+        before = math.inf
         for _ in range(_CATCH_UPS):
-            if tail.copy(engine.run(lambda: log.size)) < _SHORT_TAIL_BYTES:
+            copied = tail.copy(engine.run(lambda: log.size))
+            if not _SHORT_TAIL_BYTES <= copied < before:  # no further round would be shorter
                 break
+            before = copied
         engine.run(partial(log.continue_in, tail))
 
     if not engine.run(trim_whole):
