@@ -10,7 +10,7 @@ import param_store as ps
 from helpers import V1
 from param_store._kernels import choice as kernels
 from param_store._protocol import requests
-from param_store._protocol.message import Message, take_field, varint
+from param_store._protocol.message import Message, find_field, varint
 from param_store._protocol.requests import Change, Request
 from param_store._shard.engine import Engine
 from param_store._shard.handler import Handler
@@ -90,7 +90,7 @@ def test_a_push_is_frozen_and_cannot_say_over_the_wire_that_it_was_checked():
 def test_every_header_length_gets_the_fewest_spaces_that_align_the_tensors():
     for length in (*range(140), *range(16_320, 16_390)):  # across the lengths where a varint grows
         head = Message({"k": "x" * length}, [IDS]).pieces()[0]
-        text = bytes(take_field(memoryview(head), b"\x0a")[0])
+        text = bytes(head[slice(*find_field(head, 0, b"\x0a"))])
         others = len(head) - len(text) - len(varint(len(text)))
         sizes = range(len(text.rstrip()), len(text) + 1)
         assert [n for n in sizes if (others + len(varint(n)) + n) % 8 == 0] == [len(text)]

@@ -12,11 +12,12 @@ import grpc
 
 from param_store._base.errors import DataLossError
 from param_store._base.settings import MAX_CALL_BYTES
-from param_store._protocol.message import Message, take_field, varint
+from param_store._protocol.message import Message, find_field, varint
 
 __all__ = ["grpc"]
 
 SERVICE = "param_store.v1.Shard"
+STREAM_PATH = f"/{SERVICE}/Calls"
 PART_BYTES = 2**22
 MAX_UNARY_BYTES = 2**25  # a larger request or reply goes in parts
 BUSY = grpc.StatusCode.ABORTED
@@ -55,7 +56,7 @@ def from_parts(parts: Iterable[bytes]) -> Iterator[Message]:
     data = bytearray()
     for part in parts:
         if part:
-            data += take_field(memoryview(part), _DATA_TAG)[0]
+            data += memoryview(part)[slice(*find_field(part, 0, _DATA_TAG))]
             if len(data) > 2 * MAX_CALL_BYTES:
                 raise ValueError(f"a message may have at most {2 * MAX_CALL_BYTES} bytes")
         else:

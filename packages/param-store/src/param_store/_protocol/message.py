@@ -6,7 +6,6 @@ copied once on the way out and not at all on the way in, at any size. The arrays
 """
 
 import json
-import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -24,66 +23,85 @@ _T = TypeVar("_T")
 _HEADER_TAG, _TENSORS_TAG = b"\x0a", b"\x12"  # protobuf fields 1 and 2, length-delimited
 _DTYPES = {wire.CODES[n]: wire.storage(n) for n in ("float32", "float64", "bfloat16", "int64")}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PADDINGS = [bytes(wire.padding(size)) for size in range(wire.padding(1) + 1)]  # by size, cyclic
+_to_json = json.JSONEncoder(check_circular=False).encode
+_from_json = json.JSONDecoder().raw_decode
 
 
 @dataclass
 class Message:
+    """A small step encodes and decodes four of these with cold caches, so each call counts."""
+
     header: dict[str, Any] = field(default_factory=dict)
     arrays: list[Array] = field(default_factory=list)
 
     def pieces(self) -> list[Buffer]:
         """The encoding, in pieces that share the arrays' memory."""
-        body: list[Buffer] = []
-        for array in self.arrays:
-            body += raw_bytes(array), bytes(wire.padding(array.nbytes))
-        specs = [[_CODES[array.dtype], array.shape] for array in self.arrays]
-        text = json.dumps(self.header | {"version": VERSION, "tensors": specs}).encode()
-        after = _TENSORS_TAG + varint(sum(map(len, body)))
-        # Spaces after the JSON align the arrays, so that the receiver can use them in place.
-        size, others = len(text), len(_HEADER_TAG + after)
-        while (others + (size.bit_length() + 6) // 7 + size) % 8:  # a varint has 7 bits a byte
-            size += 1
-        return [_HEADER_TAG + varint(size) + text.ljust(size) + after, *body]
+        return [p if isinstance(p, bytes) else raw_bytes(p) for p in self._pieces()]
 
     def encode(self) -> bytes:
-        return b"".join(self.pieces())
+        return b"".join(self._pieces())
+
+    def _pieces(self) -> list[Any]:
+        pieces: list[Any] = [b""]
+        specs, total = [], 0
+        for array in self.arrays:
+            padding = _PADDINGS[(size := array.nbytes) % len(_PADDINGS)]
+            pieces += np.ascontiguousarray(array), padding
+            specs.append((_CODES[array.dtype], array.shape))
+            total += size + len(padding)
+        text = _to_json({**self.header, "version": VERSION, "tensors": specs}).encode()
+        after = _TENSORS_TAG + varint(total)
+        # Spaces after the JSON align the arrays, so that the receiver can use them in place.
+        size, others = len(text), len(_HEADER_TAG) + len(after)
+        while (others + (size.bit_length() + 6) // 7 + size) % 8:  # a varint has 7 bits a byte
+            size += 1
+        pieces[0] = _HEADER_TAG + varint(size) + text.ljust(size) + after
+        return pieces
 
     @classmethod
     def decode(cls, data: Buffer) -> "Message":
         """Raises ValueError for anything malformed. The arrays share the memory of `data`."""
-        text, rest = take_field(memoryview(data), _HEADER_TAG)
-        body, rest = take_field(rest, _TENSORS_TAG) if rest else (rest, rest)
-        if rest or len(text) > MAX_HEADER_BYTES:
+        first, last = find_field(data, 0, _HEADER_TAG)
+        start, end = (last, last) if last == len(data) else find_field(data, last, _TENSORS_TAG)
+        if end != len(data) or last - first > MAX_HEADER_BYTES:
             raise ValueError("malformed message: trailing bytes, or too long a header")
         try:
-            header = json.loads(bytes(text))
+            text = str(data[first:last], "utf-8").strip(" \t\r\n")
+            header, used = _from_json(text)
         except (ValueError, RecursionError):
             raise ValueError("malformed message: the header is not JSON") from None
-        if not isinstance(header, dict):
-            raise ValueError("malformed message: the header is not an object")
+        if used != len(text) or type(header) is not dict:
+            raise ValueError("malformed message: the header is not one object")
         if (version := header.pop("version", None)) != VERSION:
             raise ValueError(f"message version must be {VERSION}, got {version!r}")
-        arrays, offset = [], 0
+        arrays, offset = [], start
         for spec in need(header, "tensors", list):
-            arrays.append(array := _view(spec, body[offset:]))
-            offset += array.nbytes + wire.padding(array.nbytes)
-        if offset != len(body):
-            raise ValueError(f"malformed message: tensors take {offset} bytes, got {len(body)}")
+            arrays.append(array := _view(spec, data, offset))
+            offset += (size := array.nbytes) + len(_PADDINGS[size % len(_PADDINGS)])
+        if offset != end:
+            raise ValueError(
+                f"malformed message: tensors take {offset - start} bytes, got {end - start}"
+            )
         del header["tensors"]
         return cls(header, arrays)
 
 
-def _view(spec: Any, body: memoryview) -> Array:
-    match spec:
-        case [int(code), list(shape)] if (
-            code in _DTYPES
-            and len(shape) <= 2
-            and all(type(size) is int and 0 <= size < 2**31 for size in shape)
-            and (count := math.prod(shape)) * _DTYPES[code].itemsize <= len(body)
-        ):
-            array = np.frombuffer(body, _DTYPES[code], count).reshape(shape)
-            return array if array.flags.aligned else array.copy()
-    raise ValueError(f"malformed message: no tensor {spec!r:.100} in {len(body)} bytes")
+def _view(spec: Any, data: Buffer, offset: int) -> Array:
+    if type(spec) is list and len(spec) == 2:
+        code, shape = spec
+        if type(code) is int and code in _DTYPES and type(shape) is list and len(shape) <= 2:
+            nbytes = (dtype := _DTYPES[code]).itemsize
+            for size in shape:
+                if type(size) is not int or not 0 <= size < 2**31:
+                    break
+                nbytes *= size
+            else:
+                if offset + nbytes <= len(data):
+                    array: Array = np.ndarray(shape, dtype, data, offset)
+                    return array if array.flags.aligned else array.copy()
+    left = max(0, len(data) - offset)
+    raise ValueError(f"malformed message: no tensor {spec!r:.100} in {left} bytes")
 
 
 def need(header: Any, key: str, kind: type[_T]) -> _T:
@@ -95,21 +113,23 @@ def need(header: Any, key: str, kind: type[_T]) -> _T:
 
 
 def varint(value: int) -> bytes:
-    out = bytearray()
+    out = []
     while value > 0x7F:
         out.append(value & 0x7F | 0x80)
         value >>= 7
-    return bytes([*out, value])
+    out.append(value)
+    return bytes(out)
 
 
-def take_field(data: memoryview, tag: bytes) -> tuple[memoryview, memoryview]:
-    """The content of the length-delimited protobuf field that `data` starts with, and the rest."""
-    size = 0
-    if data[:1] == tag:
-        for place, byte in enumerate(data[1:11]):
-            size |= (byte & 0x7F) << 7 * place
+def find_field(data: Buffer, at: int, tag: bytes) -> tuple[int, int]:
+    """Where the content of the length-delimited protobuf field at that byte starts and ends."""
+    size = shift = 0
+    if data[at : at + 1] == tag:
+        for byte in data[at + 1 : at + 11]:
+            size |= (byte & 0x7F) << shift
+            shift += 7
             if byte < 0x80:
-                if place + 2 + size > len(data):
+                if (start := at + 1 + shift // 7) + size > len(data):
                     break
-                return data[place + 2 : place + 2 + size], data[place + 2 + size :]
+                return start, start + size
     raise ValueError("malformed message: a field is missing or cut short")
