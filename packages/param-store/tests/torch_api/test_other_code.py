@@ -1,5 +1,6 @@
 """The layers among torch's other parts give torch's results, or say why they cannot."""
 
+import sys
 import copy
 import itertools
 import json
@@ -390,3 +391,22 @@ def test_what_is_no_64_bit_integer_is_refused(local, ids):
 def test_padding_may_be_an_unsigned_hash(local):
     layer = ps.Embedding(layer_on(local).table, padding_idx=2**64 - 1)
     assert layer(torch.tensor([2**64 - 1, 3], dtype=torch.uint64)).tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("kind", ["step_pre_hook", "step_post_hook"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_step_hooks_run_once_until_they_are_removed(local, kind, is_global):
+    optimizer, calls = ps.StoreOptimizer(ps.Embedding(local.table("t", 1))), []
+    module = sys.modules["torch.optim.optimizer"]
+    register = getattr(*(module, f"register_optimizer_{kind}") if is_global else (optimizer, f"register_{kind}"))
+    with register(lambda given, *_: calls.append(given)):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [optimizer]
+
+
+def test_the_profiler_shows_the_step(local):
+    optimizer = ps.StoreOptimizer(ps.Embedding(local.table("t", 1)))
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#StoreOptimizer.step" in [event.name for event in profile.function_events]

@@ -1,5 +1,6 @@
 """What the layers and their optimizer need of torch's private names."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -13,6 +14,21 @@ _CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 
 # `torch.compiler.disable`, without importing Dynamo until the first call.
 never_compiled = _disable_dynamo
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler needs torch's wrapper around `step`."""
+    module: Any = sys.modules[torch.optim.Optimizer.__module__]
+    try:
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or module._global_optimizer_pre_hooks
+            or module._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+    except AttributeError:
+        return True
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

@@ -7,9 +7,11 @@ hands one out again only when no tensor or array refers to it and the copies fro
 import torch
 from torch import Tensor
 
+HOST = torch.device("cpu")
+
 
 def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return device == HOST or device.type == "cpu"  # the first is quicker, and all but always enough
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

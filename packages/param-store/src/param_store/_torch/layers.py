@@ -94,7 +94,7 @@ class StoreLayer(StandInModule):
             self._pending.watch.forward(table.name, table._pushes)
         pull = TablePull(table._settings, distinct, trains)
         shaped = devices.upload(torch.from_numpy(places.reshape(array.shape)), ids.device)
-        return Lookup(pull, shaped, padded, self._anchor if learns else None)
+        return Lookup(pull, shaped, padded, places, self._anchor if learns else None)
 
     def _sums(self, lookup: Lookup, pulled: Array | None, group: int) -> Tensor:
         if pulled is None:
@@ -189,7 +189,8 @@ class Embedding(StoreLayer):
     def _output(self, lookup: Lookup, pulled: Array | None, *args: Any) -> Tensor:
         places = lookup.places
         if devices.is_host(places.device):
-            output = self._sums(lookup, pulled, 1).to(self._like.dtype)
+            output, dtype = self._sums(lookup, pulled, 1), self._like.dtype
+            output = output if output.dtype is dtype else output.to(dtype)
             output = output if places.ndim == 1 else output.view(*places.shape, output.shape[1])
         else:
             output = functional.embedding(places, self._rows(lookup, pulled)).to(self._like.dtype)

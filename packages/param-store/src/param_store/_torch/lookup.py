@@ -20,6 +20,7 @@ class Lookup(NamedTuple):
     pull: TablePull
     places: Tensor  # shaped like the ids; padding points one past the last row
     padded: bool
+    flat_places: Array  # the same, on the host
     anchor: Tensor | None  # what joins the rows to the graph, if they take a gradient
 
 
@@ -59,17 +60,17 @@ class Summed(torch.autograd.Function):
         rows = widen(rows) if rows.dtype == np.uint16 else rows
         if lookup.padded:
             rows = np.pad(rows, ((0, 1), (0, 0)))
-        places = lookup.places.numpy().reshape(-1)
+        places = lookup.flat_places
         dtype = torch.float64 if rows.itemsize == 8 else torch.float32
-        output = torch.empty(len(places) // group, rows.shape[1], dtype=dtype, device="cpu")
+        output = torch.empty(
+            (len(places) // group, rows.shape[1]), dtype=dtype, device=devices.HOST
+        )
         kernels.gather_rows(rows, places, group, output.numpy(), threads)
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        (_, ids, _), places, padded, _ = ctx.lookup
-        targets = places.numpy().reshape(-1)
+        (_, ids, _), _, padded, targets, _ = ctx.lookup
         rows = tensors.to_array(grad)
         sums = kernels.sum_rows(rows, targets, len(ids) + padded, ctx.group, ctx.threads)
         ctx.pending.add(ids, sums[: len(ids)])

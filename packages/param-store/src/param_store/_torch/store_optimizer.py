@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
@@ -229,6 +229,18 @@ class StoreOptimizer(torch.optim.Optimizer):
                 clipped.append(rows.detach())
                 clipped[-1].grad = rows
         return nn.utils.clip_grad_norm_(clipped, max_norm, norm_type, error_if_nonfinite)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` in this. Its label for the profiler is a quarter of a small step."""
+        watched = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: "StoreOptimizer", *args: Any, **kwargs: Any) -> Any:
+            is_watched = torch.compiler.is_compiling() or compat.is_step_watched(self)
+            return (watched if is_watched else func)(self, *args, **kwargs)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One call to each shard, for all tables. A table that no backward reached is skipped.

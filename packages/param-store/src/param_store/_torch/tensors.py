@@ -14,7 +14,11 @@ from spec_core import dtype_info
 def id_array(ids: Any, name: str = "ids") -> Array:
     """Contiguous int64 of the same shape. A uint64 id is taken by its bits."""
     if isinstance(ids, torch.Tensor):
-        if ids.is_floating_point() or ids.is_complex():
+        is_plain = type(ids) is torch.Tensor and ids.layout is torch.strided and not ids.is_nested
+        if is_plain and ids.dtype is torch.int64 and devices.is_host(ids.device):
+            if (flags := (array := ids.numpy()).flags).c_contiguous and flags.aligned:
+                return array
+        elif ids.is_floating_point() or ids.is_complex():
             raise TypeError(f"{name} must be integers, got {ids.dtype}")
         if ids.is_nested or ids.layout != torch.strided:
             raise TypeError(
@@ -59,10 +63,9 @@ def as_tensor(values: Any, name: str) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().contiguous()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(
-        force=True
-    )
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.detach().contiguous().view(torch.uint16)
+    return (tensor if tensor.is_contiguous() else tensor.detach().contiguous()).numpy(force=True)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
