@@ -16,14 +16,14 @@ from param_store._base.optimizers import RowOptimizer, optimizer_from_json, real
 from param_store._base.settings import DISTRIBUTIONS, Settings, check_name, dense_dim
 from param_store._connection import (
     descriptions,
-    grpc_transport,
     housekeeping,
     save_load,
     saves,
     snapshots,
 )
 from param_store._connection.client import Client
-from param_store._connection.grpc_transport import GrpcTransport, PathLike
+from param_store._connection.grpc_transport import GrpcTransport
+from param_store._connection.link import PathLike, credentials
 from param_store._connection.transport import LocalTransport, Transport
 from param_store._elasticdl import checkpoint as elasticdl_checkpoint
 from param_store._torch import tensors
@@ -55,7 +55,7 @@ def connect(
         addresses = [addresses] if isinstance(addresses, str) else list(addresses)
         if not addresses:
             raise ValueError("addresses must name a shard, or be None for a store in this process")
-        tls = grpc_transport.credentials(tls_ca, tls_cert, tls_key)
+        tls = credentials(tls_ca, tls_cert, tls_key)
         transport = GrpcTransport(addresses, token, timeout, tls)
     return open_store(transport, read_only)
 

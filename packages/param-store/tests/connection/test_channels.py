@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import param_store as ps
-from param_store._connection import grpc_transport
+from param_store._connection import link
 
 
 def test_grpc_is_told_to_give_up_and_to_look_names_up_within_the_timeout(cluster, monkeypatch):
@@ -11,8 +11,8 @@ def test_grpc_is_told_to_give_up_and_to_look_names_up_within_the_timeout(cluster
         given.update(options)
         return insecure_channel(target, options)
 
-    given, insecure_channel = {}, grpc_transport.grpc.insecure_channel
-    monkeypatch.setattr(grpc_transport.grpc, "insecure_channel", open_channel)
+    given, insecure_channel = {}, link.grpc.insecure_channel
+    monkeypatch.setattr(link.grpc, "insecure_channel", open_channel)
     ps.connect(cluster.addresses, timeout=7).close()
     assert given["grpc.http2.ping_timeout_ms"] == given["grpc.min_reconnect_backoff_ms"] == 7000
     assert given["grpc.dns_min_time_between_resolutions_ms"] <= 1000

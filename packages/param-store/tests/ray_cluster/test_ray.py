@@ -22,6 +22,7 @@ import pytest
 import torch
 
 import param_store as ps
+from param_store._connection.link import Link
 from param_store._protocol.grpc_wire import grpc
 
 pytestmark = [
@@ -179,14 +180,18 @@ def test_a_push_whose_reply_died_with_its_shard_is_applied_once(nodes, tmp_path)
         links = store._client.transport._links
         first = links[0]
 
-        def die_after_a_push(request, **options):
-            reply = first.unary(request, **options)
-            if b'"push"' in request:
-                kill(cluster, 0)
-                raise LostReplyError
-            return reply
+        def die_after_a_push(request, *arguments, **options):
+            reply = Link.call_on_stream(first, request, *arguments, **options)()
 
-        links[0] = first._replace(unary=die_after_a_push)
+            def receive():
+                if b'"push"' in request:
+                    kill(cluster, 0)
+                    raise LostReplyError
+                return reply
+
+            return receive
+
+        first.call_on_stream = die_after_a_push
         train(store, range(3, 6))
         assert links[0].address != first.address
         assert_undisturbed(store, 6)

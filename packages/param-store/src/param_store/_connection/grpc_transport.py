@@ -1,7 +1,5 @@
 """Shards over gRPC. Every request is safe to repeat, so a broken call is simply sent again."""
 
-import _thread
-import contextlib
 import ctypes
 import math
 import os
@@ -12,17 +10,16 @@ import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from param_store._base.errors import BrokenDumpError
-from param_store._base.interrupts import Errand, raise_hidden_interrupt
+from param_store._base.interrupts import raise_hidden_interrupt
+from param_store._connection.link import Link, Reply, sheltered
 from param_store._protocol import grpc_wire
 from param_store._protocol.grpc_wire import grpc
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Request
 
-PathLike: TypeAlias = str | os.PathLike[str]
 # Where a shard listens now, or None if that is not known yet. It raises if the shard is gone.
 Locate: TypeAlias = Callable[[int], str | None]
 _T = TypeVar("_T")
@@ -51,38 +48,6 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def credentials(
-    ca: PathLike | None, cert: PathLike | None, key: PathLike | None
-) -> grpc.ChannelCredentials | None:
-    if (cert is None) != (key is None) or (cert is not None and ca is None):
-        raise ValueError("tls_cert and tls_key must be given together, and with tls_ca")
-    if ca is None:
-        return None
-    roots, chain, secret = (None if p is None else Path(p).read_bytes() for p in (ca, cert, key))
-    return grpc.ssl_channel_credentials(roots, secret, chain)
-
-
-def _sheltered(work: Callable[[], _T]) -> Errand[_T]:
-    """Starts work on a gRPC stream in a thread that no interrupt reaches.
-
-    One that lands inside a stream can deadlock with its sending thread, or leave it waiting for a
-    message that was never asked for. Closing the channel then crashes the process.
-    """
-    errand = Errand(work)
-    _thread.start_new_thread(errand.run, ())
-    return errand
-
-
-class _Link(NamedTuple):
-    """The channel to one shard. A replaced one closes by itself, after its last call."""
-
-    address: str
-    channel: grpc.Channel
-    unary: Any
-    parted: Any
-    dump: Any
-
-
 class GrpcTransport:
     def __init__(
         self,
@@ -105,47 +70,19 @@ class GrpcTransport:
         self._relinking = threading.Lock()
         _used_grpc = True
         # An interrupt can wreck a channel for every thread that uses it, and comes only to the main
-        # one. So that has channels of its own. Neither set connects before its first call.
+        # one. So that has channels of its own, and others for its dumps, which other threads read.
+        # None connects before its first call.
         self._main_thread = threading.main_thread().ident
-        self._main_links = [self._link(address) for address in addresses]
-        self._other_links = [self._link(address) for address in addresses]
+        self._all_links = [[self._link(address) for address in addresses] for _ in range(3)]
+        self._main_links, self._dump_links, self._other_links = self._all_links
         _transports.add(self)
 
     @property
-    def _links(self) -> list[_Link]:
+    def _links(self) -> list[Link]:
         return self._main_links if threading.get_ident() == self._main_thread else self._other_links
 
-    def _link(self, address: str) -> _Link:
-        silence_ms = int(1000 * min(max(self._timeout_s, 5), 3600))
-        options = grpc_wire.FLOW_OPTIONS | {
-            "grpc.max_receive_message_length": -1,
-            "grpc.enable_http_proxy": 0,
-            "grpc.enable_retries": 0,
-            "grpc.use_local_subchannel_pool": 1,
-            "grpc.initial_reconnect_backoff_ms": 100,
-            "grpc.max_reconnect_backoff_ms": 500,
-            "grpc.min_reconnect_backoff_ms": min(silence_ms, 20_000),  # bounds one handshake
-            # A shard that restarts elsewhere under its name must be found well within the timeout.
-            "grpc.dns_min_time_between_resolutions_ms": 500,
-            # Pings tell a dead shard from a slow one in the calls that have no deadline.
-            "grpc.keepalive_time_ms": 10_000,
-            "grpc.keepalive_timeout_ms": silence_ms,
-            "grpc.http2.ping_timeout_ms": silence_ms,
-            "grpc.http2.max_pings_without_data": 0,
-        }
-        channel = (
-            grpc.insecure_channel(f"dns:///{address}", list(options.items()))
-            if self._tls is None
-            else grpc.secure_channel(f"dns:///{address}", self._tls, list(options.items()))
-        )
-        path = f"/{grpc_wire.SERVICE}/"
-        return _Link(
-            address,
-            channel,
-            channel.unary_unary(path + "Call"),
-            channel.stream_stream(path + "CallInParts"),
-            channel.unary_stream(path + "Dump"),
-        )
+    def _link(self, address: str) -> Link:
+        return Link(address, self._metadata, self._timeout_s, self._tls)
 
     def call(
         self,
@@ -160,14 +97,19 @@ class GrpcTransport:
         since = None if slow else time.monotonic()
         until = time.monotonic() + _BRIEF_S if brief else math.inf
 
-        def start(shard: int, direct: bool = True) -> Callable[[], Message]:
-            message = requests[shard].to_message()
-            size = max(reply_bytes, sum(array.nbytes for array in message.arrays))
-            timeout_s = None if slow else self._timeout_s + size / _SLOWEST_BYTES_PER_S
-            return self._start(shard, message, size, _BRIEF_S if brief else timeout_s, direct)
+        def start(shard: int, direct: bool = True) -> Reply:
+            message, link = requests[shard].to_message(), links[shard]
+            size = max(reply_bytes, sum([array.nbytes for array in message.arrays]))
+            timeout_s = self._timeout_s + size / _SLOWEST_BYTES_PER_S
+            limit_s = _BRIEF_S if brief else None if slow else timeout_s
+            if size > grpc_wire.MAX_UNARY_BYTES:
+                return link.call_in_parts(message, limit_s)
+            if slow or brief:
+                return link.call(message.encode(), limit_s, direct=direct)
+            return link.call_on_stream(message.encode(), timeout_s, direct=direct)
 
         # Every shard works at once; the last is called directly, which is cheaper than a future.
-        last = next(reversed(requests), None)
+        last, links = next(reversed(requests), None), self._links
         replies: dict[int, Message | Exception] = {}
         try:
             started = {shard: start(shard, direct=shard == last) for shard in requests}
@@ -176,14 +118,14 @@ class GrpcTransport:
                 def again(shard: int = shard) -> Message:
                     return start(shard)()
 
-                replies[shard] = self._persist(shard, started[shard], again, since, until)
+                replies[shard] = self._persist(links, shard, started[shard], again, since, until)
         except BaseException as error:
-            self._abandon(requests, error)
+            self._abandon(links, requests, error)
             raise_hidden_interrupt(error)
             raise
         return replies
 
-    def _abandon(self, shards: Iterable[int], interrupt: BaseException) -> None:
+    def _abandon(self, links: list[Link], shards: Iterable[int], interrupt: BaseException) -> None:
         """Replaces channels that an interrupt went through.
 
         It can leave one of gRPC's locks held, or a call without the thread that serves it. Then
@@ -194,29 +136,12 @@ class GrpcTransport:
         traceback.clear_frames(interrupt.__traceback__)
         with self._relinking:
             for shard in () if self._closed else shards:
-                old, self._links[shard] = self._links[shard], self._link(self._links[shard].address)
-                threading.Thread(target=old.channel.close, daemon=True).start()
-
-    def _start(
-        self, shard: int, message: Message, size: int, timeout_s: float | None, direct: bool
-    ) -> Callable[[], Message]:
-        """Returns the function that waits for the reply."""
-        options = {"timeout": timeout_s, "metadata": self._metadata}
-        link = self._links[shard]
-        if size > grpc_wire.MAX_UNARY_BYTES:
-
-            def exchange() -> Message:
-                parts = link.parted(grpc_wire.to_parts(message), **options)
-                return list(grpc_wire.from_parts(parts)).pop()
-
-            return _sheltered(exchange).result
-        if direct:
-            return lambda: Message.decode(link.unary(message.encode(), **options))
-        future = link.unary.future(message.encode(), **options)
-        return lambda: Message.decode(future.result())
+                old, links[shard] = links[shard], self._link(links[shard].address)
+                threading.Thread(target=old.close, daemon=True).start()
 
     def _persist(
         self,
+        links: list[Link],
         shard: int,
         first: Callable[[], _T],
         again: Callable[[], _T],
@@ -248,7 +173,7 @@ class GrpcTransport:
                         if extended or not is_up:
                             return self._translate(shard, error)
                         since, extended = now, True
-                    self._await_connection(shard)
+                    links[shard].await_connection(min(0.5, self._timeout_s))
             time.sleep(pause_s)
             if self._closed:
                 return ValueError("the store is closed")
@@ -260,16 +185,10 @@ class GrpcTransport:
             return False
         address = self._locate(shard)
         with self._relinking:
-            for links in self._main_links, self._other_links:
+            for links in self._all_links:
                 if address and address != links[shard].address and not self._closed:
                     links[shard] = self._link(address)
         return address is not None
-
-    def _await_connection(self, shard: int) -> None:
-        """Older gRPC releases work on a reconnection only while some call is waiting for it."""
-        probe: Any = self._links[shard].channel.unary_unary("/grpc.health.v1.Health/Check")
-        with contextlib.suppress(grpc.RpcError):
-            probe(b"", timeout=min(0.5, self._timeout_s), wait_for_ready=True)
 
     def _translate(self, shard: int, error: grpc.RpcError) -> Exception:
         where = f"shard {shard} at {self._links[shard].address}"
@@ -285,25 +204,27 @@ class GrpcTransport:
         self.require_usable()
         data = request.to_message().encode()
         calls: list[Any] = []
+        is_main = threading.get_ident() == self._main_thread
+        links = self._dump_links if is_main else self._other_links
 
-        def open_stream(link: _Link) -> tuple[Message, Iterator[Message]]:
-            calls[:] = [link.dump(data, metadata=self._metadata)]
+        def open_stream(link: Link) -> tuple[Message, Iterator[Message]]:
+            calls[:] = [link.dump(data)]
             messages = grpc_wire.from_parts(calls[0])
             return next(messages), messages
 
-        def sheltered(work: Callable[[], _T]) -> _T:
+        def safely(work: Callable[[], _T]) -> _T:
             # Only the main thread is interrupted, and at exit no new thread may start.
-            is_main = threading.get_ident() == self._main_thread
-            return _sheltered(work).result() if is_main else work()
+            is_exposed = threading.get_ident() == self._main_thread
+            return sheltered(work).result() if is_exposed else work()
 
         def begin() -> tuple[Message, Iterator[Message]]:
-            return sheltered(partial(open_stream, self._links[shard]))
+            return safely(partial(open_stream, links[shard]))
 
         try:
-            begun = self._persist(shard, begin, begin, None)
+            begun = self._persist(links, shard, begin, begin, None)
             if not isinstance(begun, Exception):
                 yield begun[0]
-                while (message := sheltered(partial(next, begun[1], None))) is not None:
+                while (message := safely(partial(next, begun[1], None))) is not None:
                     yield message
         except grpc.RpcError as error:
             if error.code() not in _RETRIED:
@@ -312,11 +233,11 @@ class GrpcTransport:
             broken.patience_s = self._timeout_s
             raise broken from None
         except GeneratorExit:
-            sheltered(calls[0].cancel)
+            safely(calls[0].cancel)
             raise
         except BaseException as error:
-            if threading.get_ident() == self._main_thread:
-                self._abandon([shard], error)  # which also ends the call, and so frees the shard
+            if is_main:
+                self._abandon(links, [shard], error)  # which also ends the call, and so frees the shard
             elif calls:  # other threads share their channels, perhaps with a save
                 calls[0].cancel()
             raise
@@ -334,6 +255,6 @@ class GrpcTransport:
         if not _forked_from_grpc:
             self._closed = True
             with self._relinking:
-                links = self._main_links + self._other_links
+                links = [link for links in self._all_links for link in links]
             for link in links:
-                link.channel.close()
+                link.close()

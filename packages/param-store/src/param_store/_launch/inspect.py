@@ -12,7 +12,7 @@ from typing import Any
 
 from param_store._base.optimizers import real
 from param_store._base.settings import Settings
-from param_store._connection import grpc_transport, save_load
+from param_store._connection import grpc_transport, link, save_load
 from param_store._connection.client import Client
 from param_store._elasticdl import checkpoint as elasticdl_checkpoint
 from param_store._protocol.requests import Chunk
@@ -37,7 +37,7 @@ def _opened(flags: argparse.Namespace) -> Iterator[tuple[dict[str, Any], Iterato
         else:
             yield save_load.open_checkpoint(paths, _warn, name_bases=True)
         return
-    tls = grpc_transport.credentials(flags.tls_ca, flags.tls_cert, flags.tls_key)
+    tls = link.credentials(flags.tls_ca, flags.tls_cert, flags.tls_key)
     timeout_s = real(flags.timeout, "--timeout", low=1e-3, below=1e8)
     transport = grpc_transport.GrpcTransport(flags.sources, None, timeout_s, tls)
     with contextlib.closing(Client(transport, read_only=True)) as client:

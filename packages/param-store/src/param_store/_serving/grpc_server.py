@@ -1,32 +1,30 @@
 """The gRPC server of one shard: both services, health, and who may call them."""
 
 import contextlib
-import hmac
 import ipaddress
-import logging
+import os
 import socket
 import ssl
 import threading
 import time
-import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from param_store._base.errors import BusyError, message_of
+from param_store._base.errors import BusyError
 from param_store._elasticdl.pserver import Pserver
 from param_store._protocol import grpc_wire
 from param_store._protocol.grpc_wire import grpc
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Dump, Request
+from param_store._serving.admission import Admission
 from param_store._serving.metrics import Metrics
-from param_store._serving.reports import Refusals
+from param_store._serving.streams import Stream, Streams
 from param_store._shard.handler import Handler
 
-_THREADS = 32
+_THREADS = 32  # for calls; each stream has its own
 _MAX_REQUEST_BYTES = 2**28  # ElasticDL's limit; our client goes in parts long before it
-_MAX_DETAIL_CHARS = 600  # escaped, it still fits in gRPC's 8 KB of metadata
 
 
 def is_loopback(host: str) -> bool:
@@ -70,8 +68,7 @@ class Server:
     ) -> None:
         from grpc_health.v1 import health, health_pb2_grpc  # after grpc_wire has configured gRPC
 
-        self._handler, self._metrics, self._refusals = handler, metrics, Refusals()
-        self._authorization = None if token is None else f"Bearer {token}".encode()
+        self._handler, self._metrics, self._admission = handler, metrics, Admission(token, metrics)
         options = grpc_wire.FLOW_OPTIONS | {
             "grpc.so_reuseport": 0,
             "grpc.max_receive_message_length": _MAX_REQUEST_BYTES,
@@ -82,6 +79,7 @@ class Server:
             "grpc.http2.max_pings_without_data": 0,
         }
         self._server = grpc.server(ThreadPoolExecutor(_THREADS), options=list(options.items()))
+        self._streams = Streams(self._server, self._calls)
         ours: dict[str, Any] = {
             "Call": self._unary("Call", self._call),
             "CallInParts": grpc.stream_stream_rpc_method_handler(self._call_in_parts),
@@ -103,6 +101,7 @@ class Server:
         shown = f"[{host}]" if ":" in host else host
         self.address = f"{shown}:{self._bind(host, shown, port, tls)}"
         self._server.start()
+        self._streams.start()
 
     def _bind(self, host: str, shown: str, port: int, tls: grpc.ServerCredentials | None) -> int:
         try:
@@ -129,21 +128,14 @@ class Server:
     def stop(self, grace_s: float) -> threading.Event:
         """The event is set once the last call has ended."""
         self.set_serving(False)
+        self._streams.stop()
         return self._server.stop(grace_s)
 
     @contextlib.contextmanager
     def _guarded(self, context: grpc.ServicerContext, method: str) -> Iterator[None]:
         """Admits a call, and turns whatever it raises into a status."""
-        if self._authorization is not None:
-            given = dict(context.invocation_metadata()).get("authorization", "")
-            if not hmac.compare_digest(str(given).encode(), self._authorization):
-                self._metrics.count(method, "UNAUTHENTICATED")
-                detail = "the token is missing or wrong"
-                self._refusals.report(method, _host_of(context), "UNAUTHENTICATED", detail)
-                context.abort(
-                    grpc.StatusCode.UNAUTHENTICATED,
-                    f"{detail}; set {grpc_wire.TOKEN_VARIABLE} or pass token=",
-                )
+        if (refusal := self._admission.check_token(context, method)) is not None:
+            context.abort(*refusal)
         try:
             if not self._serving:
                 raise BusyError
@@ -151,19 +143,7 @@ class Server:
         except grpc.RpcError:  # the client went away while sending
             raise
         except Exception as error:
-            codes = (code for kind, code in grpc_wire.ERRORS.items() if isinstance(error, kind))
-            code, detail = next(codes, grpc.StatusCode.INTERNAL), message_of(error)
-            if isinstance(error, BusyError):
-                code, detail = grpc_wire.BUSY, "the shard is saving or restoring; ask again"
-            elif code == grpc.StatusCode.INTERNAL:
-                logging.getLogger("param_store").exception("%s failed", method)
-            else:
-                detail = detail or f"the shard met a {type(error).__name__}"
-                self._refusals.report(
-                    method, _host_of(context), code.name, detail[:_MAX_DETAIL_CHARS]
-                )
-            self._metrics.count(method, code.name)
-            context.abort(code, detail[:_MAX_DETAIL_CHARS].encode(errors="replace").decode())
+            context.abort(*self._admission.status_of(context, method, error))
         else:
             self._metrics.count(method, "OK")
 
@@ -182,13 +162,43 @@ class Server:
         finally:
             self._metrics.observe(operation, time.perf_counter() - began)
 
-    def _answer(self, message: Message) -> Message:
+    def _answer_early(self, message: Message) -> tuple[Message, Callable[[], None]]:
+        """The reply, and the rest of the work."""
         request = Request.from_message(message)  # which refuses an "op" that we do not have
-        with self._timed(message.header["op"]):
-            return self._handler.handle(request)
+        began = time.perf_counter()
+        try:
+            return self._handler.handle_beside(request)
+        finally:
+            self._metrics.observe(message.header["op"], time.perf_counter() - began)
+
+    def _answer(self, message: Message) -> Message:
+        reply, finish = self._answer_early(message)
+        finish()
+        return reply
 
     def _call(self, request: bytes) -> bytes:
         return self._answer(Message.decode(request)).encode()
+
+    def _calls(self, stream: Stream) -> None:
+        """Each request counts as a `Call`. No lock is held while the client sends or receives."""
+        refusal = self._admission.check_token(stream, "Call")
+        for request in stream if refusal is None else ():
+            try:
+                self._call_on(stream, request)
+            except Exception as error:
+                refusal = self._admission.status_of(stream, "Call", error)
+                break
+            del request  # an idle stream must not keep it
+        stream.end(*refusal or ())
+
+    def _call_on(self, stream: Stream, request: bytes) -> None:
+        if not self._serving:
+            raise BusyError
+        reply, finish = self._answer_early(Message.decode(request))
+        self._metrics.count("Call", "OK")
+        stream.reply(reply.encode())
+        os.sched_yield()  # a client on this machine is often woken on this very core
+        finish()
 
     def _call_in_parts(
         self, parts: Iterator[bytes], context: grpc.ServicerContext
@@ -203,8 +213,3 @@ class Server:
             with contextlib.closing(self._handler.dump(asked)) as messages:
                 for message in messages:
                     yield from grpc_wire.to_parts(message)
-
-
-def _host_of(context: grpc.ServicerContext) -> str:
-    """gRPC gives "ipv4:HOST:PORT". The port would make each connection a new kind of refusal."""
-    return urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0]

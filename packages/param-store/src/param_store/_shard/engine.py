@@ -2,26 +2,26 @@
 
 A change is checked and given its memory, then logged, then applied. An exception before it is
 applied leaves no trace of it. After one later, its steps go on from where they stopped, at once or
-else before the engine is next used. Callers wrap every use in `run`.
+else before the engine is next used. Callers wrap every use in `run` or `run_beside`.
 """
 
 import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from param_store._base.arrays import Array
-from param_store._base.interrupts import Mutex, Steps
+from param_store._base.errors import BusyError
+from param_store._base.interrupts import Mutex, Step, Steps
 from param_store._protocol.requests import (
     Action,
     Change,
     Commit,
     CommitOnAll,
-    Create,
     Request,
     Stamp,
     Wanted,
@@ -33,6 +33,7 @@ from param_store._shard.directory import DAMAGED_LOG, INCOMING, LATEST, LOG, STA
 from param_store._shard.history import History
 from param_store._shard.incoming import Incoming
 from param_store._shard.instant import Bases, Instant
+from param_store._shard.lanes import Lanes, complete
 from param_store._shard.lock import locked
 from param_store._shard.log import Log, Scan
 from param_store._shard.manifest import MANIFEST
@@ -56,6 +57,8 @@ class Engine:
         self.last_save_time: float | None = None  # when `latest` was written, by `time.time()`
         self.lock = Mutex()
         self.saving = Mutex()  # held while `latest` is written; waited for only without `lock`
+        self._lanes = Lanes(self.lock)
+        self._numbering = Mutex()  # orders the changes that are made in lanes
         self.bases = Bases()
         self.latest_id: str | None = None  # of `latest`, if a delta may follow it
         self.has_deltas = False  # whether `latest` may be a chain
@@ -88,8 +91,29 @@ class Engine:
     def enter(self, patience_s: float) -> None:
         """The first half of `run`. Release the lock afterwards, even if this fails."""
         self.lock.acquire(patience_s)
+        self._lanes.wait(patience_s)
         if self._unfinished is not None:
             self._finish()
+        if self._lanes.unfinished:
+            self._lanes.finish(list(self._lanes.unfinished))
+
+    def run_beside(self, names: Collection[str], work: Callable[[], _T], patience_s: float) -> _T:
+        """As `run`, with only these tables to itself. `work` may read them, and `promise`."""
+
+        def settled() -> _T:
+            if self._unfinished is not None:
+                self._numbering.run(self._finish, patience_s)
+                self._lanes.finish(names)
+            return work()
+
+        return self._lanes.run(names, settled, patience_s)
+
+    def keep_promises(self, names: Iterable[str]) -> None:
+        """Applies what was promised. Where that cannot be done at once, the next user does it."""
+        for name in names:
+            if name in self._lanes.unfinished:
+                with contextlib.suppress(BusyError, MemoryError):
+                    self.run_beside([name], bool, 0)
 
     def freeze(
         self, save_id: str | None = None, base: str | None = None, only: str | None = None
@@ -103,17 +127,9 @@ class Engine:
         return Instant(description, self.state.tables, listing=only is not None, epochs=epochs)
 
     def pull(self, pulls: list[Wanted]) -> list[Array]:
-        results = []
-        actions: list[Action] = []
-        for wanted in pulls:
-            table = self.state.table(wanted.name)
-            self.state.check_ids(table.settings, wanted.ids)
-            rows, absent = table.read(wanted.ids)
-            results.append(rows)
-            if wanted.create and table.waiting is None and absent.any():
-                actions.append(Create(wanted.name, wanted.ids[absent]))
-        if actions:
-            self.change(actions)
+        results, creations = self.state.read(pulls)
+        if creations:
+            self.change(creations)
         return results
 
     def change(
@@ -123,10 +139,38 @@ class Engine:
         arrivals: Mapping[str, ShardTable] = {},
     ) -> None:
         """`arrivals` has the table for the folder of each `Adopt`."""
-        log, number = self.log, self.history.number + 1
-        if log is not None and log.failure is not None and not self._save_failed:
+        if self.log is not None and self.log.failure is not None and not self._save_failed:
             self.save()
-        steps = self._plan(actions, number, self._run, stamp, arrivals.get)
+        steps = self._plan(actions, self.history.number + 1, self._run, stamp, arrivals.get)
+        self._commit(actions, stamp, steps, arrivals)
+
+    def promise(self, actions: list[Any], stamp: Stamp | None, patience_s: float) -> None:
+        """As `change`, for actions on rows, but leaves the rows to the tables' next users."""
+        if self.history.has_applied(stamp):
+            return
+        by_table: dict[str, list[Action]] = {}
+        for action in actions:
+            by_table.setdefault(action.table, []).append(action)
+        planned = {name: Steps(self.state.plan(own)) for name, own in by_table.items()}
+
+        def commit() -> None:
+            self._finish()
+            if not self.history.has_applied(stamp):  # which only this lock makes certain
+                recording = self._recording(self.history.number + 1, self._run, stamp)
+                leave = partial(self._lanes.unfinished.update, planned)
+                self._commit(actions, stamp, Steps([leave, *recording]), {})
+
+        self._numbering.run(commit, patience_s)
+
+    def _commit(
+        self,
+        actions: list[Action],
+        stamp: Stamp | None,
+        steps: Steps,
+        arrivals: Mapping[str, ShardTable],
+    ) -> None:
+        """Logs the next change, and runs its steps."""
+        log, number = self.log, self.history.number + 1
         size = 0 if log is None else log.size
         try:
             if log is not None:
@@ -165,21 +209,18 @@ class Engine:
         if actions and isinstance(actions[0], TableAction):
             self.has_deleted |= any(isinstance(action, Delete | Remove) for action in actions)
         steps = management.plan(self.state, self.history.lineage, actions, number, arrivals)
-        steps.append(partial(self.history.record, number, run, stamp))
+        return Steps(steps + self._recording(number, run, stamp))
+
+    def _recording(self, number: int, run: str, stamp: Stamp | None) -> list[Step]:
+        steps: list[Step] = [partial(self.history.record, number, run, stamp)]
         if self._tally is not None:
             steps.append(partial(self._tally.write, number))
-        return Steps(steps)
+        return steps
 
     def _finish(self) -> None:
-        try:
-            if self._unfinished is not None:
-                self._unfinished()
-        except MemoryError as error:
-            raise MemoryError(
-                f"shard {self.state.shard} ran out of memory while applying a change, which it "
-                f"keeps, and completes before its next answer: {error}"
-            ) from None
-        self._unfinished = None
+        if self._unfinished is not None:
+            complete(self._unfinished)
+            self._unfinished = None
 
     def replace(self, state: State, commit: Commit, stamp: Stamp | None) -> None:
         """Rolls the shard over to `state`, on disk first. History goes on, so retries stay safe."""

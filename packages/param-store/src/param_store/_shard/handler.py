@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +19,7 @@ from param_store._shard.chain import Reader
 from param_store._shard.engine import Engine
 from param_store._shard.instant import Instant
 from param_store._shard.named import NamedCheckpoints, checkpoint_path
+from param_store._shard.readers import Readers
 from param_store._shard.staging import Staging
 from param_store._shard.state import State
 
@@ -27,6 +28,16 @@ ABANDONED_AFTER_S = 1800.0  # longer than a client waits for its slowest shard b
 _AMONG_SAVES = requests.Commit, requests.Prepare, requests.Publish, requests.Abort
 
 _logger = logging.getLogger("param_store")
+
+
+def _row_tables(op: requests.Operation) -> set[str] | None:
+    """The tables of a request that only reads or writes their rows."""
+    if isinstance(op, requests.Pull):
+        return {wanted.name for wanted in op.tables}
+    if type(op) is requests.Change and op.unless is None:
+        writes = [a.table for a in op.actions if isinstance(a, requests.Push | requests.Assign)]
+        return set(writes) if len(writes) == len(op.actions) else None
+    return None
 
 
 class Handler:
@@ -41,6 +52,7 @@ class Handler:
         self._staged: tuple[str, State] | None = None
         self._staging = Staging(engine)
         self._named = NamedCheckpoints(engine, patience_s)
+        self._readers = Readers()
         self._last_phase = 0.0  # when a load last made progress
 
     def handle(self, request: requests.Request) -> Message:
@@ -60,9 +72,39 @@ class Handler:
             self._named.abort(op.id)
         return reply
 
+    def handle_beside(self, request: requests.Request) -> tuple[Message, Callable[[], None]]:
+        """As `handle`, beside the requests on other tables, and perhaps before the rows change.
+
+        The function changes them. If it is late, the table's next request does.
+        """
+        engine, names = self._engine, _row_tables(request.operation)
+        if names and names <= engine.state.tables.keys():
+            answer = partial(self._answer_beside, request)
+            if (reply := engine.run_beside(names, answer, self._patience_s)) is not None:
+                return reply, partial(engine.keep_promises, names)
+        return self.handle(request), lambda: None
+
+    def _answer_beside(self, request: requests.Request) -> Message | None:
+        """None if it needs the whole engine after all."""
+        engine, op, reply = self._engine, request.operation, Message()
+        if engine.log is not None and engine.log.failure is not None:
+            return None
+        self._check(request)
+        if isinstance(op, requests.Pull):
+            reply.arrays, creations = engine.state.read(op.tables, self._readers)
+            if creations:
+                engine.promise(creations, None, self._patience_s)
+        elif isinstance(op, requests.Change) and not self._staging.places:
+            engine.promise(op.actions, request.stamp, self._patience_s)
+        else:
+            return None
+        return self._marked(reply)
+
     def _answer(self, request: requests.Request) -> Message:
         self._check(request)
-        reply = self._perform(request.operation, request.stamp) or Message()
+        return self._marked(self._perform(request.operation, request.stamp) or Message())
+
+    def _marked(self, reply: Message) -> Message:
         reply.header["mark"] = self._engine.history.mark
         if revision := self._engine.history.lineage.revision:
             reply.header["revision"] = revision
@@ -224,4 +266,5 @@ class Handler:
 
     def close(self) -> None:
         """Ends the named checkpoint that is being written, if any."""
+        self._readers.close()
         self._named.close()

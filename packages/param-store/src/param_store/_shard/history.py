@@ -21,9 +21,9 @@ class History:
     clients: dict[str, int] = field(default_factory=dict)  # each one's last sequence number
     lineage: Lineage = field(default_factory=Lineage)
 
-    @property
-    def mark(self) -> list[Any]:
-        return [next(reversed(self.runs), ""), self.number]
+    def __post_init__(self) -> None:
+        # Replaced whole, since a pull reads it while a change is recorded.
+        self.mark: list[Any] = [next(reversed(self.runs), ""), self.number]
 
     def holds(self, run: str, number: int) -> bool:
         return self.runs.get(run, 0) >= number
@@ -34,7 +34,11 @@ class History:
     def record(self, number: int, run: str, stamp: Stamp | None) -> None:
         """Makes that change the latest. Safe to repeat."""
         self.number = number
-        _remember(self.runs, run, number)
+        if run == self.mark[0]:
+            self.runs[run] = number  # in place, for `holds` on another thread
+        else:
+            _remember(self.runs, run, number)
+        self.mark = [run, number]
         if stamp is not None:
             _remember(self.clients, stamp.client, stamp.sequence)
 

@@ -13,6 +13,7 @@ from param_store._kernels import choice as kernels
 from param_store._protocol import requests
 from param_store._protocol.message import Message, need
 from param_store._shard.instant import Instant
+from param_store._shard.readers import Readers
 from param_store._shard.table import MAX_STEP, ShardTable, check_rows, check_size
 
 
@@ -54,6 +55,24 @@ class State:
                     f"indices into {settings.label} must be from 0 to {count - 1}, "
                     f"got {ids.min()} to {ids.max()}"
                 )
+
+    def read(
+        self, pulls: list[requests.Wanted], readers: Readers | None = None
+    ) -> tuple[list[Array], list[requests.Action]]:
+        """The rows, and the change that stores those of them that are new."""
+        reads = [(self.table(wanted.name), wanted.ids) for wanted in pulls]
+        for table, ids in reads:
+            self.check_ids(table.settings, ids)
+        found = (
+            [table.read(ids) for table, ids in reads] if readers is None else readers.read(reads)
+        )
+        results = []
+        creations: list[requests.Action] = []
+        for wanted, (table, ids), (rows, absent) in zip(pulls, reads, found, strict=True):
+            results.append(rows)
+            if wanted.create and table.waiting is None and np.count_nonzero(absent):
+                creations.append(requests.Create(wanted.name, ids[absent]))
+        return results, creations
 
     def plan(self, actions: list[requests.Action]) -> list[Step]:
         """Checks a change whole, reserves its memory, and returns the steps that apply it."""

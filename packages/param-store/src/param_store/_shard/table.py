@@ -76,6 +76,7 @@ class ShardTable:
 
     def __init__(self, settings: Settings, shard: int = 0, num_shards: int = 1) -> None:
         self.settings = settings
+        self.row_bytes = settings.dim * settings.storage.itemsize
         self.step = 0
         self.evicted_idle = self.evicted_full = 0
         self._rows = kernels.make_rows(settings)
@@ -144,6 +145,10 @@ class ShardTable:
         absent = np.empty(len(ids), np.bool_)
         self._rows.read(ids, rows, absent, kernels.threads())
         return rows, absent
+
+    def read_into(self, ids: Array, rows: Array, absent: Array) -> None:
+        """As `read`. Several threads may call it at once."""
+        self._rows.read(ids, rows, absent, 1)
 
     def create(self, ids: Array) -> None:
         self.reserve(len(ids))
