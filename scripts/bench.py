@@ -39,6 +39,7 @@ COMMANDS = {
         *("sparse", "ray", "durable", "large"),
     ],
     "param-store-shard": [sys.executable, PARAM_STORE, "shard", "--rows=4000000"],
+    "param-store-wire": [sys.executable, "packages/param-store/benchmarks/wire.py"],
     "param-store-saves": [sys.executable, "packages/param-store/benchmarks/saves.py"],
     "param-store-fbgemm": [*WITH_FBGEMM, "python", PARAM_STORE, "fbgemm"],
     "fastloader": [sys.executable, "packages/fastloader/benchmarks/speed.py"],

@@ -18,20 +18,28 @@ Turn = Callable[[], Iterable[float]]  # does some work, and gives the seconds of
 def race(
     turns: Mapping[Name, Turn], *, rounds: int = 1, seconds: float = 0, warm_up: bool = True
 ) -> dict[Name, float]:
-    """Each contender's median sample, over at least so many rounds and so many seconds.
+    """The median of each contender's `samples`."""
+    taken = samples(turns, rounds=rounds, seconds=seconds, warm_up=warm_up)
+    return {name: statistics.median(own) for name, own in taken.items()}
+
+
+def samples(
+    turns: Mapping[Name, Turn], *, rounds: int = 1, seconds: float = 0, warm_up: bool = True
+) -> dict[Name, list[float]]:
+    """Each contender's samples, over at least so many rounds and so many seconds.
 
     Taking turns spreads the machine's drift over all of them. A round of warming up is not counted.
     """
     if warm_up:
         for turn in turns.values():
             list(turn())
-    samples: dict[Name, list[float]] = {name: [] for name in turns}
+    taken: dict[Name, list[float]] = {name: [] for name in turns}
     end = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < end:
         rounds -= 1
         for name, turn in turns.items():
-            samples[name] += turn()
-    return {name: statistics.median(own) for name, own in samples.items()}
+            taken[name] += turn()
+    return taken
 
 
 def timed(call: Callable[..., object], *arguments: object) -> float:

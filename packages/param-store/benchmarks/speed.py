@@ -30,11 +30,11 @@ TURN = 10  # steps that one contender takes before the next has its turn
 GRAD = torch.randn(BATCH, DIM, generator=torch.Generator().manual_seed(0))
 
 
-def batches(rows):
+def batches(rows, count=BATCH, seed=0):
     """Endless fresh batches. Popular ids are scattered over the table."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     while True:
-        yield torch.from_numpy(rng.zipf(1.1, BATCH) % rows * 2654435761 % rows)
+        yield torch.from_numpy(rng.zipf(1.1, count) % rows * 2654435761 % rows)
 
 
 def compare(contenders, repeats):
@@ -48,11 +48,15 @@ def compare(contenders, repeats):
     return [1000 * median for median in harness.race(turns, rounds=repeats).values()]
 
 
-def ours(store, rows):
-    table = store.table("items", dim=DIM, optimizer=ps.optim.Adagrad(lr=LR, eps=EPS))
+def filled(store, name, rows):
+    table = store.table(name, dim=DIM, optimizer=ps.optim.Adagrad(lr=LR, eps=EPS))
     for start in range(0, rows, BATCH):
         table.pull(torch.arange(start, min(rows, start + BATCH)))
-    layer = ps.Embedding(table)
+    return table
+
+
+def ours(store, rows):
+    layer = ps.Embedding(filled(store, "items", rows))
     return stepper(layer, ps.StoreOptimizer(layer)), rows
 
 
