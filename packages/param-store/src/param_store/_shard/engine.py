@@ -1,39 +1,26 @@
-"""The shard engine: a state, its history, and the directory that both survive in.
-
-A change is checked and given its memory, then logged, then applied. An exception before it is
-applied leaves no trace of it. After one later, its steps go on from where they stopped, at once or
-else before the engine is next used. Callers wrap every use in `run` or `run_beside`.
-"""
+"""The shard engine: a `Core`, and the directory that its state and history survive in."""
 
 import contextlib
 import logging
-import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
-from param_store._base.arrays import Array
-from param_store._base.errors import BusyError
-from param_store._base.interrupts import Mutex, Step, Steps
+from param_store._base.interrupts import Mutex, Steps
 from param_store._protocol.requests import (
     Action,
-    Change,
     Commit,
     CommitOnAll,
-    Request,
     Stamp,
-    Wanted,
 )
-from param_store._protocol.table_requests import Delete, Remove, TableAction
-from param_store._shard import checkpoint, management, recovery, tally
+from param_store._shard import checkpoint, recovery, tally
 from param_store._shard.chain import Reader
+from param_store._shard.core import Core, flag_unsaved
 from param_store._shard.directory import DAMAGED_LOG, INCOMING, LATEST, LOG, STARTED, TALLY, UNSAVED
 from param_store._shard.history import History
 from param_store._shard.incoming import Incoming
 from param_store._shard.instant import Bases, Instant
-from param_store._shard.lanes import Lanes, complete
 from param_store._shard.lock import locked
 from param_store._shard.log import Log, Scan
 from param_store._shard.manifest import MANIFEST
@@ -42,32 +29,19 @@ from param_store._shard.table import ShardTable
 from spec_core import files
 
 _MIN_LOG_LIMIT_BYTES = 2**30
-_T = TypeVar("_T")
 
 _logger = logging.getLogger("param_store")
 
 
-class Engine:
+class Engine(Core):
     def __init__(self, shard: int = 0, num_shards: int = 1) -> None:
-        self.state = State(shard, num_shards)
-        self.history = History()
-        self.directory: Path | None = None
-        self.log: Log | None = None
+        super().__init__(shard, num_shards)
         self.lost: str | None = None  # what this run started without, until a rollback
         self.last_save_time: float | None = None  # when `latest` was written, by `time.time()`
-        self.lock = Mutex()
         self.saving = Mutex()  # held while `latest` is written; waited for only without `lock`
-        self._lanes = Lanes(self.lock)
-        self._numbering = Mutex()  # orders the changes that are made in lanes
         self.bases = Bases()
         self.latest_id: str | None = None  # of `latest`, if a delta may follow it
         self.has_deltas = False  # whether `latest` may be a chain
-        self.has_deleted = False  # whether it may hold rows that a client has since removed
-        self.incoming: Incoming | None = None
-        self._tally: tally.Tally | None = None
-        self._unfinished: Steps | None = None  # the change that is being applied
-        self._flagged = False  # whether this run has changes that `unsaved` stands for
-        self._run = secrets.token_hex(8)
         self._saved_number = self._recovered_number = 0
         self._save_failed = False
         self._resources = contextlib.ExitStack()
@@ -76,44 +50,6 @@ class Engine:
     def unsaved_changes(self) -> int:
         """How many changes `latest` lacks. Needs no lock."""
         return max(0, self.history.number - self._saved_number)
-
-    def run(self, work: Callable[[], _T], patience_s: float = -1) -> _T:
-        """Calls `work` with the engine to itself. Raises BusyError after `patience_s`."""
-        try:
-            self.enter(patience_s)
-            result = work()
-            self.lock.release()
-        except BaseException:
-            self.lock.release()
-            raise
-        return result
-
-    def enter(self, patience_s: float) -> None:
-        """The first half of `run`. Release the lock afterwards, even if this fails."""
-        self.lock.acquire(patience_s)
-        self._lanes.wait(patience_s)
-        if self._unfinished is not None:
-            self._finish()
-        if self._lanes.unfinished:
-            self._lanes.finish(list(self._lanes.unfinished))
-
-    def run_beside(self, names: Collection[str], work: Callable[[], _T], patience_s: float) -> _T:
-        """As `run`, with only these tables to itself. `work` may read them, and `promise`."""
-
-        def settled() -> _T:
-            if self._unfinished is not None:
-                self._numbering.run(self._finish, patience_s)
-                self._lanes.finish(names)
-            return work()
-
-        return self._lanes.run(names, settled, patience_s)
-
-    def keep_promises(self, names: Iterable[str]) -> None:
-        """Applies what was promised. Where that cannot be done at once, the next user does it."""
-        for name in names:
-            if name in self._lanes.unfinished:
-                with contextlib.suppress(BusyError, MemoryError):
-                    self.run_beside([name], bool, 0)
 
     def freeze(
         self, save_id: str | None = None, base: str | None = None, only: str | None = None
@@ -126,101 +62,15 @@ class Engine:
         description = self.state.describe(only)
         return Instant(description, self.state.tables, listing=only is not None, epochs=epochs)
 
-    def pull(self, pulls: list[Wanted]) -> list[Array]:
-        results, creations = self.state.read(pulls)
-        if creations:
-            self.change(creations)
-        return results
-
     def change(
         self,
         actions: list[Action],
         stamp: Stamp | None = None,
         arrivals: Mapping[str, ShardTable] = {},
     ) -> None:
-        """`arrivals` has the table for the folder of each `Adopt`."""
         if self.log is not None and self.log.failure is not None and not self._save_failed:
             self.save()
-        steps = self._plan(actions, self.history.number + 1, self._run, stamp, arrivals.get)
-        self._commit(actions, stamp, steps, arrivals)
-
-    def promise(self, actions: list[Any], stamp: Stamp | None, patience_s: float) -> None:
-        """As `change`, for actions on rows, but leaves the rows to the tables' next users."""
-        if self.history.has_applied(stamp):
-            return
-        by_table: dict[str, list[Action]] = {}
-        for action in actions:
-            by_table.setdefault(action.table, []).append(action)
-        planned = {name: Steps(self.state.plan(own)) for name, own in by_table.items()}
-
-        def commit() -> None:
-            self._finish()
-            if not self.history.has_applied(stamp):  # which only this lock makes certain
-                recording = self._recording(self.history.number + 1, self._run, stamp)
-                leave = partial(self._lanes.unfinished.update, planned)
-                self._commit(actions, stamp, Steps([leave, *recording]), {})
-
-        self._numbering.run(commit, patience_s)
-
-    def _commit(
-        self,
-        actions: list[Action],
-        stamp: Stamp | None,
-        steps: Steps,
-        arrivals: Mapping[str, ShardTable],
-    ) -> None:
-        """Logs the next change, and runs its steps."""
-        log, number = self.log, self.history.number + 1
-        size = 0 if log is None else log.size
-        try:
-            if log is not None:
-                if arrivals and self.incoming is not None:
-                    for folder, table in arrivals.items():
-                        self.incoming.write(folder, table)
-                record = Request(Change(actions), stamp).to_message()
-                del record.header["op"]
-                record.header |= {"run": self._run, "number": number}
-                log.append(record)
-            elif self.directory is not None and not self._flagged:
-                with contextlib.suppress(OSError):  # a full disk must not stop a shard with no log
-                    _flag_unsaved(self.directory)
-                    self._flagged = True
-            self._unfinished = steps
-            steps()
-        except BaseException as error:
-            if self._unfinished is None:
-                if log is not None:
-                    with contextlib.suppress(OSError):
-                        log.cut(size)
-                raise
-            self._finish()  # now, while the caller's arrays are as they were
-            if not isinstance(error, MemoryError):
-                raise
-        self._unfinished = None
-
-    def _plan(
-        self,
-        actions: list[Action],
-        number: int,
-        run: str,
-        stamp: Stamp | None,
-        arrivals: management.Arrivals,
-    ) -> Steps:
-        if actions and isinstance(actions[0], TableAction):
-            self.has_deleted |= any(isinstance(action, Delete | Remove) for action in actions)
-        steps = management.plan(self.state, self.history.lineage, actions, number, arrivals)
-        return Steps(steps + self._recording(number, run, stamp))
-
-    def _recording(self, number: int, run: str, stamp: Stamp | None) -> list[Step]:
-        steps: list[Step] = [partial(self.history.record, number, run, stamp)]
-        if self._tally is not None:
-            steps.append(partial(self._tally.write, number))
-        return steps
-
-    def _finish(self) -> None:
-        if self._unfinished is not None:
-            complete(self._unfinished)
-            self._unfinished = None
+        super().change(actions, stamp, arrivals)
 
     def replace(self, state: State, commit: Commit, stamp: Stamp | None) -> None:
         """Rolls the shard over to `state`, on disk first. History goes on, so retries stay safe."""
@@ -290,7 +140,7 @@ class Engine:
         else:
             self.save()
             if acknowledged > self.history.number:
-                _flag_unsaved(directory)
+                flag_unsaved(directory)
             (directory / TALLY).unlink(missing_ok=True)
             log_path.unlink(missing_ok=True)
 
@@ -383,8 +233,3 @@ class Engine:
 
     def close(self) -> None:
         self._resources.close()
-
-
-def _flag_unsaved(directory: Path) -> None:
-    files.write_synced(directory / UNSAVED)
-    files.sync_directory(directory)
