@@ -1,4 +1,4 @@
-"""A shard's requests on different tables run side by side, and a push is applied after its reply."""
+"""Requests on different tables run side by side, and a push is applied after its reply."""
 
 import contextlib
 import errno

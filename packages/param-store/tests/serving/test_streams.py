@@ -1,6 +1,7 @@
 """What holds for a call holds on a stream."""
 
 import collections
+import gc
 import queue
 import random
 import signal
@@ -70,7 +71,8 @@ def test_training_takes_one_stream_which_ends_with_the_store(served, shard_here,
 
 
 def test_a_store_that_is_only_forgotten_ends_its_stream(served, shard_here):
-    ps.connect([shard_here().address], timeout=1000)._client.transport._links.clear()
+    counting(ps.connect([shard_here().address], timeout=1000))
+    gc.collect()
     assert eventually(lambda: served["_calls ended"] == 1)
 
 
@@ -79,7 +81,9 @@ def test_a_store_that_is_only_forgotten_ends_its_stream(served, shard_here):
     [(streams, "_core", None), (streams, "_MAX_STREAMS", 0), (stream, "_core", None)],
     ids=["as release 0.1", "a full shard", "another gRPC in the client"],
 )
-def test_without_streams_plain_calls_do(served, shard_here, local, monkeypatch, module, name, value):
+def test_without_streams_plain_calls_do(
+    served, shard_here, local, monkeypatch, module, name, value
+):
     monkeypatch.setattr(module, name, value)
     with ps.connect([shard_here().address]) as store:
         assert torch.equal(train(store.table("t", 4)), train(local.table("t", 4)))
@@ -186,7 +190,9 @@ def test_damaged_requests_are_answered_or_refused_and_leave_no_thread(served, sh
 
 
 @pytest.mark.parametrize("rows", [1000, 6000], ids=["replies of 1 MB", "of 6 MB"])
-def test_more_deaf_clients_than_call_threads_hold_up_no_other(served, shard_here, monkeypatch, rows):
+def test_more_deaf_clients_than_call_threads_hold_up_no_other(
+    served, shard_here, monkeypatch, rows
+):
     monkeypatch.setattr(grpc_server, "_THREADS", 2)
     shard, requests = shard_here(), [queue.SimpleQueue() for _ in range(3)]
     with ps.connect([shard.address]) as store, channel_to(shard.address) as channel:
@@ -208,7 +214,9 @@ def test_more_deaf_clients_than_call_threads_hold_up_no_other(served, shard_here
 
 
 def test_a_killed_client_leaves_no_thread(served, shard_here):
-    program = "import sys, param_store as ps; s = ps.connect(sys.argv[1:], timeout=1e6); print(); input()"
+    program = (
+        "import sys, param_store as ps; s = ps.connect(sys.argv[1:], timeout=1e6); print(); input()"
+    )
     command = [sys.executable, "-uc", program, shard_here().address]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
         client.stdout.readline()

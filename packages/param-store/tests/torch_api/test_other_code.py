@@ -1,6 +1,5 @@
 """The layers among torch's other parts give torch's results, or say why they cannot."""
 
-import sys
 import copy
 import itertools
 import json
@@ -398,7 +397,9 @@ def test_padding_may_be_an_unsigned_hash(local):
 def test_step_hooks_run_once_until_they_are_removed(local, kind, is_global):
     optimizer, calls = ps.StoreOptimizer(ps.Embedding(local.table("t", 1))), []
     module = sys.modules["torch.optim.optimizer"]
-    register = getattr(*(module, f"register_optimizer_{kind}") if is_global else (optimizer, f"register_{kind}"))
+    register = getattr(
+        *(module, f"register_optimizer_{kind}") if is_global else (optimizer, f"register_{kind}")
+    )
     with register(lambda given, *_: calls.append(given)):
         optimizer.step()
     optimizer.step()

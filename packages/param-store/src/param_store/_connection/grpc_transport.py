@@ -237,7 +237,7 @@ class GrpcTransport:
             raise
         except BaseException as error:
             if is_main:
-                self._abandon(links, [shard], error)  # which also ends the call, and so frees the shard
+                self._abandon(links, [shard], error)  # which ends the call, and frees the shard
             elif calls:  # other threads share their channels, perhaps with a save
                 calls[0].cancel()
             raise

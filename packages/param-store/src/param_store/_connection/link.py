@@ -131,8 +131,8 @@ class Link:
 
     def _pop_idle(self) -> Stream | None:
         try:
-            return self._idle.pop()
-        except IndexError:
+            return self._idle.pop() if self._idle else None
+        except IndexError:  # another thread took it
             return None
 
     def _receive(self, stream: Stream, request: bytes, timeout_s: float) -> Message:
