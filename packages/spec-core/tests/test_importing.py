@@ -7,7 +7,7 @@ import spec_core
 
 
 def test_the_half_that_a_shard_uses_imports_no_torch():
-    code = "from spec_core import checks, files, moved, wire\n"
+    code = "from spec_core import checks, files, locks, moved, wire\n"
     code += "import sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

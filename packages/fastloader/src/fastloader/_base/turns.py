@@ -16,6 +16,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from spec_core.locks import Lock
+
 _POLL_S = 0.002
 _WAITING_S = 0.25  # for a thread that waits on a queue, event or future: it may not be for us
 _BLOCKED_S = 1.0  # for one that is blocked in any other call, which may be a slow read
@@ -50,7 +52,7 @@ class _Halt(NamedTuple):
 class _Board:
     def __init__(self) -> None:
         # Not a Condition, whose Python code Ctrl-C may leave with the lock in the wrong state.
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.turns: list[Turn] = []
         self._passed: WeakKeyDictionary[Thread, WeakKeyDictionary[Thread, dict[Any, float]]]
         self._passed = WeakKeyDictionary()
@@ -96,51 +98,60 @@ class Turn:
             time.sleep(_POLL_S)
             now = _halt_of(thread)
         woke = now is None or not now.continues(halt)
-        with _board.lock:
-            known = _board.passed(self._thread, thread)
-            if not woke:
-                known[halt.place] = _POLL_S
-            elif known.get(halt.place) != _POLL_S:  # it was not waiting for us after all
-                known.pop(halt.place, None)
+        _board.lock.run(self._learn, thread, halt, woke)
         return woke
 
     def leave(self) -> None:
-        with _board.lock:
-            if self in _board.turns:
-                _board.turns.remove(self)
-                self._lasting.release()
+        _board.lock.run(self._leave)
+
+    def _learn(self, thread: Thread, halt: _Halt, woke: bool) -> None:
+        known = _board.passed(self._thread, thread)
+        if not woke:
+            known[halt.place] = _POLL_S
+        elif known.get(halt.place) != _POLL_S:  # it was not waiting for us after all
+            known.pop(halt.place, None)
+
+    def _leave(self) -> None:
+        if self in _board.turns:
+            _board.turns.remove(self)
+            self._lasting.release()
 
     def _wait(self, *, begun: bool) -> bool:
         """Takes the turn, or finishes it if `begun`. False if it gave up waiting."""
         top: Turn | None = None
         last: _Halt | None = None
         top_since = halt_since = 0.0
-        while True:
-            with _board.lock:
-                if not _board.turns or _board.turns[-1]._thread is self._thread:
-                    self._go(begun, None)
+
+        def attempt() -> bool | None:
+            nonlocal top, last, top_since, halt_since
+            if not _board.turns or _board.turns[-1]._thread is self._thread:
+                self._go(begun, None)
+                return True
+            now = time.monotonic()
+            if top is not _board.turns[-1]:
+                top, last, top_since = _board.turns[-1], None, now
+            known = _board.passed(self._thread, top._thread)
+            # A thread that has gone ahead of us probably feeds us, so it is not waiting for us.
+            feeds_us = not begun and bool(_board.passed(top._thread, self._thread))
+            halt = None if top._finished or feeds_us else _halt_of(top._thread)
+            if halt and (top._stream or halt.on_queue):
+                if last is None or not halt.continues(last):
+                    halt_since = now
+                if now - halt_since >= known.get(halt.place, halt.patience_s):
+                    known.setdefault(halt.place, halt.patience_s)
+                    self._go(begun, (top._thread, halt))
                     return True
-                now = time.monotonic()
-                if top is not _board.turns[-1]:
-                    top, last, top_since = _board.turns[-1], None, now
-                known = _board.passed(self._thread, top._thread)
-                # A thread that has gone ahead of us probably feeds us, so it is not waiting for us.
-                feeds_us = not begun and bool(_board.passed(top._thread, self._thread))
-                halt = None if top._finished or feeds_us else _halt_of(top._thread)
-                if halt and (top._stream or halt.on_queue):
-                    if last is None or not halt.continues(last):
-                        halt_since = now
-                    if now - halt_since >= known.get(halt.place, halt.patience_s):
-                        known.setdefault(halt.place, halt.patience_s)
-                        self._go(begun, (top._thread, halt))
-                        return True
-                    last = halt
-                if now - top_since >= known.get(None, _LIMIT_S):
-                    known[None] = _WAITING_S
-                    self._go(begun, None)
-                    return False
-            if top._lasting.acquire(timeout=_POLL_S):  # if it stays held, others only poll
+                last = halt
+            if now - top_since >= known.get(None, _LIMIT_S):
+                known[None] = _WAITING_S
+                self._go(begun, None)
+                return False
+            return None
+
+        while (outcome := _board.lock.run(attempt)) is None:
+            if top and top._lasting.acquire(timeout=_POLL_S):  # if it stays held, others only poll
                 top._lasting.release()
+        return outcome
 
     def _go(self, begun: bool, below: tuple[Thread, _Halt] | None) -> None:
         if begun:

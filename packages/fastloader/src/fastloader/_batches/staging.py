@@ -1,6 +1,5 @@
 """Pinning batches and moving them to a device."""
 
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from fastloader._base.errands import Errand, Runner
 from fastloader._memory.capture import beside_captures
 from fastloader._memory.pinning import SlotPinner
 from spec_core.containers import map_leaves
+from spec_core.locks import Lock
 
 Step = Callable[[Any], Any]
 _HOLD_NO_ARRAY = (str, bytes, int, float, type(None))
@@ -65,7 +65,7 @@ class Stager:
             self._index = torch.accelerator.current_device_index()
         self._pinner = SlotPinner(device) if device is not None and device.type == "cuda" else None
         self._on_cuda = self._index is not None and accelerator == "cuda"
-        self._staging = threading.Lock()  # an abandoned batch may still be on its way
+        self._staging = Lock()  # an abandoned batch may still be on its way
         self._runner: Runner | None = None
         self._early: tuple[Any, Errand] | None = None
 
@@ -95,7 +95,10 @@ class Stager:
             torch.accelerator.set_device_index(self._index)
 
     def _stage(self, batch: Any, stream: torch.Stream | None) -> Any:
-        with self._staging, beside_captures() if self._on_cuda else nullcontext():
+        return self._staging.run(self._move, batch, stream)
+
+    def _move(self, batch: Any, stream: torch.Stream | None) -> Any:
+        with beside_captures() if self._on_cuda else nullcontext():
             if self._pinner:
                 _pin_slots(self._pinner, batch)
             if self._pin:

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from fastloader._memory.slots import SlotReader
 from fastloader._workers import process_main
 from fastloader._workers.channel import Channel
 from fastloader._workers.shipping import Shipment
+from spec_core.locks import Lock
 
 _STACK_WAIT_MS = 500
 _STACK_PAUSE_MS = 50  # faulthandler writes a stack in many pieces
@@ -23,13 +23,13 @@ _EXIT_WAIT_S = 0.1
 _KILL_WAIT_S = 5.0
 
 _handles: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
-_starting = threading.Lock()  # one worker must not inherit the ends meant for another
+_starting = Lock()  # one worker must not inherit the ends meant for another
 
 
 def _disown_after_fork() -> None:
     """Only the parent may hold its ends, or their closing would never reach the workers."""
     global _starting
-    _starting = threading.Lock()
+    _starting = Lock()
     for handle in list(_handles):
         handle.close_links()
 
@@ -45,7 +45,13 @@ class WorkerProcess:
         self.number = number
         self.slots: SlotReader | None = None
         self._file: SharedFile | None = None
-        with _starting, contextlib.ExitStack() as theirs:
+        file = _starting.run(self._start, context, job, base_seed, max_lent is not None)
+        if file and max_lent is not None:
+            self.slots = SlotReader(file, max_lent)
+        self.pid: int = self._process.pid
+
+    def _start(self, context: Any, job: Job, base_seed: int, shares: bool) -> SharedFile | None:
+        with contextlib.ExitStack() as theirs:
             near, far = socket.socketpair()
             theirs.callback(far.close)
             self.channel = Channel(near, blocking=False)
@@ -55,12 +61,12 @@ class WorkerProcess:
             theirs.callback(stacks.close)
             _handles.add(self)
             try:
-                file = None if max_lent is None else SharedFile()
+                file = SharedFile() if shares else None
                 ends = process_main.Ends(far, lifeline, stacks, file)
                 self._process = context.Process(
                     target=process_main.main,
-                    args=(Shipment(job), number, base_seed, ends),
-                    name=f"fastloader-{number}",
+                    args=(Shipment(job), self.number, base_seed, ends),
+                    name=f"fastloader-{self.number}",
                     daemon=True,
                 )
                 with _interrupts_held(context.get_start_method()):
@@ -69,9 +75,7 @@ class WorkerProcess:
                 self.close_links()
                 raise
             self._file = file  # only now, so that the worker itself keeps it open
-        if file and max_lent is not None:
-            self.slots = SlotReader(file, max_lent)
-        self.pid: int = self._process.pid
+        return file
 
     def is_alive(self) -> bool:
         return self._process.exitcode is None

@@ -4,7 +4,6 @@ None of them saves a tensor, so they serve any number of graphs. A large gradien
 row of the stacked one as soon as a member has it, and the next gradient then takes its memory.
 """
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from parallel_nets._math import custom_backward
 from parallel_nets._storage import sparse
 from parallel_nets._storage.reused_memory import ReusedMemory
 from parallel_nets._storage.selection import allow_marks
+from spec_core.locks import Lock
 
 # A node for each member costs about as much as copying a gradient of this size from main memory.
 _OWN_NODE_MIN_BYTES = 2**17
@@ -26,7 +26,7 @@ class Cut:
 
     def __init__(self, stacked: Tensor) -> None:
         self.stacked, self.version = stacked, compat.version(stacked)
-        self._memory, self._lock = ReusedMemory(), threading.Lock()
+        self._memory, self._lock = ReusedMemory(), Lock()
         self._whole: Tensor | None = None
         self._rows: dict[int, int] = {}  # the addresses of those that have been handed out
 
@@ -43,21 +43,26 @@ class Cut:
 
     def take_row(self, index: int) -> Tensor:
         """No row is handed out twice, so backward passes that overlap or fail do no harm."""
-        with self._lock:
-            if self._whole is None or index in self._rows:
-                self._whole, self._rows = None, {}
-                self._whole = self._memory.empty_like(self.stacked)
-            row = self._whole[index]
-            self._rows[index] = row.data_ptr()
+        return self._lock.run(self._hand_out, index)
+
+    def _hand_out(self, index: int) -> Tensor:
+        if self._whole is None or index in self._rows:
+            self._forget()
+            self._whole = self._memory.empty_like(self.stacked)
+        row = self._whole[index]
+        self._rows[index] = row.data_ptr()
         return row
+
+    def _forget(self) -> tuple[Tensor | None, dict[int, int]]:
+        held = self._whole, self._rows
+        self._whole, self._rows = None, {}
+        return held
 
     def take_whole(self, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The stacked gradient, if `grads` are just the rows that have been handed out."""
         if self._whole is None:
             return None
-        with self._lock:
-            whole, rows = self._whole, self._rows
-            self._whole, self._rows = None, {}
+        whole, rows = self._lock.run(self._forget)
         given = {i: grad for i, grad in enumerate(grads) if grad is not None}
         if whole is None or not _are_plain(*given.values()):
             return None
