@@ -4,7 +4,7 @@ import torch
 
 def pytest_configure(config):
     # PyG scripts some functions as it is imported.
-    config.addinivalue_line("filterwarnings", "ignore:`torch.jit.script` is deprecated")
+    config.addinivalue_line("filterwarnings", "ignore:`torch.jit.script` is")
 
 
 @pytest.fixture(autouse=True)

@@ -102,7 +102,7 @@ def test_double_backward(case):
     )
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # in torch's forward mode
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")  # in torch's forward mode
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_batched_gradients_forward_mode_and_checkpointing(case):
     ensemble, models, x = case

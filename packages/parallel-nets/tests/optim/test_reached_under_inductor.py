@@ -7,7 +7,7 @@ from torch import nn
 from oracle import assert_same_state, loop
 from parallel_nets import Ensemble, optim
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is")
 
 
 @pytest.fixture

@@ -161,6 +161,18 @@ def test_a_queue_that_the_members_were_given_is_the_callers_own():
     assert [results.get_nowait() for _ in range(3)] == [2.0] * 3
 
 
+def test_a_weak_reference_leads_to_the_members_own_layer_and_not_the_original():
+    def member():
+        model = holding(None, lambda m, x: m.held[0]()(x))
+        model.held = (weakref.ref(model.fc),)
+        return model
+
+    ensemble, models = assert_follows(lambda: [member() for _ in range(3)])
+    copied = ensemble.member(1)
+    assert copied.held[0]() is copied.fc
+    assert copy.deepcopy(models[0].held)[0]() is models[0].fc  # as ever, for everyone else
+
+
 def test_a_reference_that_forward_makes_follows_the_weights():
     def body(m, x):
         if m.held is None:

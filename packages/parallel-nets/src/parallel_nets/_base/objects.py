@@ -222,12 +222,24 @@ def copy_values(values: list[Any], memo: dict[int, Any]) -> list[Any]:
         if isinstance(value, Tensor) and not (value.is_leaf and value.layout is torch.strided):
             memo[key] = value.detach().clone()
         elif isinstance(value, weakref.ref) and found and id(found[0]) in memo:
-            memo[key] = weakref.ref(memo[id(found[0])])
+            _redirect(value, memo[id(found[0])], memo)
         elif isinstance(value, _LOCKS) or _holds(value, _RESOURCES):
             memo[key] = value
         elif not found:
             _copy(value, memo)
     return [value if is_fixed(value) else _copy(value, memo) for value in values]
+
+
+def _redirect(reference: weakref.ref[Any], target: Any, memo: dict[int, Any]) -> None:
+    """Has copies that are made with `memo` refer to `target` instead.
+
+    Python 3.14's `deepcopy` returns a weak reference without a look at the memo. It gets the
+    earlier rule back, which differs only for a reference that is in a memo.
+    """
+    memo[id(reference)] = weakref.ref(target)
+    if weakref.ref in (unseen := vars(copy).get("_atomic_types", set())):
+        vars(copy)["_deepcopy_dispatch"][weakref.ref] = lambda value, _: value
+        unseen.discard(weakref.ref)
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
@@ -248,7 +260,7 @@ def relink(values: list[Any], replacements: dict[int, Any]) -> list[Any]:
         value, found = graph[key]
         memo.update((id(part), part) for part in found if is_fixed(part))
         if isinstance(value, weakref.ref) and id(found[0]) in replacements:
-            memo[key] = weakref.ref(replacements[id(found[0])])
+            _redirect(value, replacements[id(found[0])], memo)
     return [_copy(value, memo) if id(value) in changing else value for value in values]
 
 
