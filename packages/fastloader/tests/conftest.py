@@ -10,6 +10,17 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Tests start many workers, and patch what they run. `start_method` adds Python 3.14's default.
+multiprocessing.set_start_method("fork", force=True)
+multiprocessing.set_forkserver_preload(["fastloader", "pytest"])
+
+
+@pytest.fixture(params=["fork", "forkserver"])
+def start_method(request):
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method("fork", force=True)
+
 
 @pytest.fixture(autouse=True)
 def _one_thread():

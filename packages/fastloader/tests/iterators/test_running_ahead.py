@@ -1,6 +1,5 @@
 """With a seed, workers run ahead of a late batch, and into the next epoch."""
 
-import itertools
 import multiprocessing
 
 import numpy as np
@@ -14,6 +13,8 @@ from torch.utils.data import (
 
 from fastloader import DataLoader
 from helpers import Calls, assert_same, epochs
+
+pytestmark = pytest.mark.usefixtures("start_method")
 
 
 def test_other_workers_go_on_while_one_is_held_up():
@@ -85,7 +86,7 @@ def test_breaking_off_near_the_end_leaves_no_batches_behind():
 
 
 def test_early_work_is_used_and_not_done_again():
-    loads = itertools.count()
+    loads = iter(range(99))
     dataset = Calls(6, lambda _: next(loads))
     loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True, seed=0)
     assert [*loader, *loader] == list(range(12))

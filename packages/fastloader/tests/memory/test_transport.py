@@ -159,8 +159,14 @@ def test_memory_is_flat_over_100_epochs(seed):
     assert len(segments()) < 50
 
 
-def test_without_memfd_a_temporary_file_serves(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+def test_a_python_without_memfd_create_still_gets_one(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert in_slot(next(iter(DataLoader(Calls(1, filled), None, num_workers=1))))
+
+
+@pytest.mark.parametrize("create", [None, lambda *_: -1], ids=["absent", "refused"])
+def test_without_memfd_a_temporary_file_serves(monkeypatch, create):
+    monkeypatch.setattr("fastloader._memory.shared_files._memfd_create", create)
     assert_same(list(DataLoader(Calls(9, filled), None, num_workers=2)), [*map(filled, range(9))])
 
 
@@ -168,7 +174,7 @@ def test_a_full_disk_gives_one_warning_and_the_same_batches(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("fastloader._memory.shared_files._memfd_create", None)
     monkeypatch.setattr(os, "pwrite", full)
     with pytest.warns(RuntimeWarning, match="no room") as caught:
         got = list(DataLoader(Calls(9, filled), None, num_workers=2))

@@ -18,6 +18,8 @@ import pytest
 from fastloader import DataLoader
 from helpers import Calls, is_running, segments
 
+pytestmark = pytest.mark.usefixtures("start_method")
+
 
 def stuck_holding_the_gil():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -68,7 +70,7 @@ def test_workers_outlive_the_thread_that_started_them():
     assert len(list(iterator)) == 50
 
 
-def test_a_timeout_names_the_indices_and_shows_the_stack():
+def test_a_timeout_names_the_indices_and_shows_the_stack(start_method):
     stuck = multiprocessing.Event()
 
     def load(index):
@@ -78,8 +80,10 @@ def test_a_timeout_names_the_indices_and_shows_the_stack():
     loader = DataLoader(Calls(9, load), 2, sampler=[7, 3], num_workers=1, timeout=0.3)
     iterator = iter(loader)
     assert stuck.wait(30)
-    with pytest.raises(RuntimeError, match=r"(?s)timed out after 0.3 .*\[7, 3\].* in load.*fork"):
+    with pytest.raises(RuntimeError, match=r"(?s)timed out after 0.3 .*\[7, 3\].* in load") as said:
         next(iterator)
+    assert ("were forked" in str(said.value)) == (start_method == "fork")
+    del said
     assert_nothing_remains()
     with pytest.raises(RuntimeError, match="stopped"):
         next(iterator)
@@ -161,9 +165,10 @@ def test_persistent_workers_start_again_after_a_death():
     assert len(list(loader)) == 4
 
 
-def train(pipe):
+def train(pipe, start_method):
     """A parent, in a process group of its own, whose two workers report and get stuck."""
     os.setsid()
+    multiprocessing.set_forkserver_preload(["fastloader"])
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def load(_):
@@ -171,16 +176,16 @@ def train(pipe):
         stuck_holding_the_gil()
 
     try:
-        list(DataLoader(Calls(2, load), num_workers=2))
+        list(DataLoader(Calls(2, load), num_workers=2, multiprocessing_context=start_method))
     except KeyboardInterrupt:
         interrupted = True
     os._exit(42 if interrupted and not multiprocessing.active_children() else 1)
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigkill"])
-def test_workers_end_with_their_parent(ending, capfd):
+def test_workers_end_with_their_parent(ending, capfd, start_method):
     near, far = multiprocessing.Pipe()
-    parent = multiprocessing.get_context("fork").Process(target=train, args=(far,))
+    parent = multiprocessing.Process(target=train, args=(far, start_method))
     parent.start()
     pids = [parent.pid, near.recv(), near.recv()]
     if ending == "ctrl-c":

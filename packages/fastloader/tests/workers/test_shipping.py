@@ -33,6 +33,11 @@ def test_start_methods_give_the_same_batches_with_lambdas(method):
     assert counter == 2
 
 
+def test_workers_start_by_pythons_default_method(start_method):
+    loader = DataLoader(Calls(1, lambda _: os.getppid()), None, num_workers=1)
+    assert (list(loader) == [os.getpid()]) == (start_method == "fork")
+
+
 def test_an_unpicklable_argument_is_named():
     generator = (i for i in ())
     options = {"collate_fn": lambda _: generator, "multiprocessing_context": "spawn"}

@@ -19,6 +19,9 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+# Not `os.memfd_create`, which a Python that was built for an old glibc lacks, as conda-forge's is.
+_memfd_create = getattr(_libc, "memfd_create", None)
+_MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _ZEROS_BYTES = 1 << 20
 
@@ -45,11 +48,11 @@ class SharedFile:
     """A `memfd`, which the size of /dev/shm does not limit, or else an unlinked temporary file."""
 
     def __init__(self) -> None:
-        try:
-            fd, self._on_disk = os.memfd_create("fastloader"), False
-        except (AttributeError, OSError):
+        fd = _memfd_create(b"fastloader", _MFD_CLOEXEC) if _memfd_create else -1
+        self._on_disk = fd < 0
+        if self._on_disk:
             with tempfile.TemporaryFile(prefix="fastloader") as file:
-                fd, self._on_disk = os.dup(file.fileno()), True
+                fd = os.dup(file.fileno())
         self.descriptor = Descriptor(fd)
         self._size = 0
 
