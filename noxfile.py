@@ -12,7 +12,7 @@ PACKAGES = ["spec-core", "parallel-nets", "lstm-ops", "param-store", "fastloader
 MEMBERS = [*(f"packages/{name}" for name in PACKAGES), "integration"]
 RAY_MEMBERS = ["packages/param-store", "integration"]
 MEMBERS_WITH_RAY = [f"./{member}[ray]" if member in RAY_MEMBERS else member for member in MEMBERS]
-PYTHONS = ["3.11", "3.12", "3.13"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 ENV = {
     # Tests start many processes, and without cached bytecode each would compile torch again.
     "PYTHONDONTWRITEBYTECODE": None,
@@ -149,6 +149,14 @@ def kills(session: nox.Session) -> None:
     session.run("python", f"{member}/tests/kills.py", *session.posargs, env=ENV)
 
 
+@nox.session
+def arm64(session: nox.Session) -> None:
+    """The native code, cross-built for ARM64 and tested under qemu-user. It needs Debian."""
+    install(session, [], [], "cmake", "ninja", "nanobind", "uv")
+    folder = Path(session.virtualenv.location, "arm64")
+    session.run("python", "scripts/arm64.py", str(folder), *session.posargs, env=ENV)
+
+
 @nox.session(python=PYTHONS)
 @each_package
 def python(session: nox.Session, name: str) -> None:
@@ -170,7 +178,14 @@ def lowest(session: nox.Session, name: str) -> None:
 def wheels(session: nox.Session) -> None:
     """Each package of the last commit, installed alone in every documented way."""
     install(session, [], [], "pytest", "pytest-timeout", "uv")
-    pytest(session, "scripts/tests")
+    pytest(session, "scripts/tests", "--ignore=scripts/tests/test_sdists.py")
+
+
+@nox.session
+def sdists(session: nox.Session) -> None:
+    """Each package's tests, from an sdist of the last commit; `-- -k lstm-ops` picks one."""
+    install(session, [], [], "pytest", "pytest-timeout", "uv")
+    pytest(session, "scripts/tests/test_sdists.py")
 
 
 @nox.session
