@@ -41,6 +41,17 @@ def _stacked(batch: Batch, *tensors: Tensor | None) -> bool:
     return all(tensor is None or tensor.shape[0] == batch.n for tensor in tensors)
 
 
+def _adaptive_mean(func: Any, axes: int, batch: Batch, input: Tensor, output_size: Any) -> Any:
+    """vmap loops, and warns, where torch restrides the overall mean of a channels-last input."""
+    if input.ndim - axes not in (2, 3) or not (input.numel() and input.is_floating_point()):
+        return NotImplemented
+    if output_size in (1, (1,) * axes, [1] * axes):
+        return input.mean(tuple(range(-axes, 0)), keepdim=True)
+    if input.ndim - axes == 2:
+        return func(input, output_size)
+    return func(input.flatten(0, 1), output_size).unflatten(0, input.shape[:2])
+
+
 def _linear(batch: Batch, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.ndim != 3 or (bias is not None and bias.shape[1:] != weight.shape[1:2]):
         return NotImplemented
@@ -190,6 +201,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.group_norm: _group_norm,
     F.embedding: _embedding,
+    F.adaptive_avg_pool1d: functools.partial(_adaptive_mean, F.adaptive_avg_pool1d, 1),
+    F.adaptive_avg_pool2d: functools.partial(_adaptive_mean, F.adaptive_avg_pool2d, 2),
     F.scaled_dot_product_attention: _attention,
     **{f: functools.partial(_trailing_norm, f) for f in (F.layer_norm, F.rms_norm)},
     **{f: functools.partial(_channel_norm, f) for f in (F.batch_norm, F.instance_norm)},

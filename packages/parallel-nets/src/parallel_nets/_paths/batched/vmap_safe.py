@@ -30,8 +30,7 @@ all amax amin any argmax argmin cumsum glu log_softmax logsumexp max mean min no
 softmax softmin sort std sum topk var
 """
 _POOLING = """
-adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d avg_pool1d avg_pool2d max_pool1d
-max_pool2d
+adaptive_max_pool2d avg_pool1d avg_pool2d max_pool1d max_pool2d
 """
 _OTHER = """
 bfloat16 bmm bool dim double einsum element_size empty_like float full_like half int is_complex
