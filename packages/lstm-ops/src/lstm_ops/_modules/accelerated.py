@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from lstm_ops._base import compat
 from lstm_ops._base.problem import Weights
 from lstm_ops._modules import takeover, torch_layers
+from lstm_ops._modules.opacus import RefusesOpacus
 
 _STEPS = (
     *("check_forward_args", "check_hidden_size", "check_input", "permute_hidden"),
@@ -36,7 +37,7 @@ class Accelerated(nn.Module):
         return self
 
 
-class _Sequences(Accelerated, nn.RNNBase):
+class _Sequences(Accelerated, RefusesOpacus, nn.RNNBase):
     def forward(self, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None) -> Any:
         if compat.dynamo_skips_recurrent_layers():
             uncompiled: Any = torch.compiler.disable(_Sequences.forward)

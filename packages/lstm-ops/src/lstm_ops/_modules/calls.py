@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ops._backends import choice
@@ -10,11 +10,12 @@ from lstm_ops._backends.cuda import cudnn_stack
 from lstm_ops._base import checks, reparametrised
 from lstm_ops._base.cell import KINDS
 from lstm_ops._base.problem import Settings, Weights, in_torch_order
+from lstm_ops._modules.opacus import RefusesOpacus
 from lstm_ops._run import direct
 from lstm_ops._run.stack import Stack
 
 
-class LayerStack(nn.Module, Settings):
+class LayerStack(RefusesOpacus, Settings):
     _kind = "LSTM"  # among `KINDS`
     _frozen = False  # then the weights are buffers
     # For each layer and direction, the attribute behind each field of `Weights`, or None.
