@@ -102,12 +102,14 @@ def integration(session: nox.Session) -> None:
 
 @nox.session
 def ecosystem(session: nox.Session) -> None:
-    """parallel-nets on the models of stable-baselines3, torchrl, PyG and transformers."""
-    libraries = ["stable-baselines3", "torch-geometric", "transformers"]
+    """parallel-nets and lstm-ops in the models of other libraries."""
+    libraries = ["stable-baselines3", "sb3-contrib", "torch-geometric", "transformers"]
+    libraries += ["timm", "opacus"]
     libraries += ["torchrl<0.17", "tensordict<0.17"]  # which is to drop torch 2.11
     # PyG calls torch.jit.script as it is imported, which the newest torch no longer has.
     tools = ["torch==2.11.*", "pytest", "pytest-timeout"]
-    install(session, ["packages/spec-core", "packages/parallel-nets"], [], *libraries, *tools)
+    members = ["packages/spec-core", "packages/parallel-nets", "packages/lstm-ops"]
+    install(session, members, [], *libraries, *tools)
     pytest(session, "integration/ecosystem/tests", HF_HUB_OFFLINE="1")
 
 
