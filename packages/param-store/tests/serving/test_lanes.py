@@ -58,18 +58,22 @@ def clients(shard_here):
 
 
 def test_another_table_is_served_while_a_push_is_applied(clients, monkeypatch):
-    _, stores, ((a, _), (same_a, _), (_, b)) = clients
+    shard, stores, ((a, _), (same_a, _), (_, b)) = clients
+    lanes, waits_for_all = shard.engine._lanes, []
+    wait_for_all = lanes.wait
+    monkeypatch.setattr(lanes, "wait", lambda s: waits_for_all.append(s) or wait_for_all(s))
     with ThreadPoolExecutor(2) as pool:
         with Hold() as hold:
             before_updates(monkeypatch, "a", hold)
             a.push(1, [1])
             assert hold.reached.wait(30)
             pulling = pool.submit(same_a.pull, 1)
+            describing = pool.submit(stores[1].stats)
+            assert not wait([pulling, describing], 0.3).done
             assert b.pull(7) == 0  # which stores it
             b.push(7, [2])
-            assert b.pull(7) == -2
-            describing = pool.submit(stores[2].stats)
-            assert not wait([pulling, describing], 0.3).done
+            assert (b.pull(7), len(b), b.ids(), b.contains(7)) == (-2, 1, 7, True)
+            assert not waits_for_all
         assert pulling.result() == -1
         assert [describing.result()[name]["step"] for name in "ab"] == [1, 1]
 

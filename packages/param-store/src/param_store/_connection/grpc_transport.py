@@ -119,6 +119,11 @@ class GrpcTransport:
                     return start(shard)()
 
                 replies[shard] = self._persist(links, shard, started[shard], again, since, until)
+                if since is not None and not isinstance(replies[shard], ConnectionError):
+                    # Nobody retried the other shards meanwhile, so a long wait is not held
+                    # against them.
+                    now = time.monotonic()
+                    since = now if now - since > self._timeout_s / 10 else since
         except BaseException as error:
             self._abandon(links, requests, error)
             raise_hidden_interrupt(error)
@@ -157,6 +162,8 @@ class GrpcTransport:
                 now = time.monotonic()
                 if error.code() != grpc_wire.BUSY and error.code() not in _RETRIED:
                     return self._translate(shard, error)
+                if error.code() == _CODE.DEADLINE_EXCEEDED:
+                    self._reconnect(links, shard)
                 if now >= until:
                     return ConnectionError(f"shard {shard} is busy or unreachable")
                 if error.code() == grpc_wire.BUSY:
@@ -178,6 +185,12 @@ class GrpcTransport:
             if self._closed:
                 return ValueError("the store is closed")
             attempt, pause_s = again, min(2 * pause_s, 0.1)
+
+    def _reconnect(self, links: list[Link], shard: int) -> None:
+        """A connection can go silent while its shard is well, and pings are slow to show that."""
+        with self._relinking:
+            if not self._closed:
+                links[shard] = self._link(links[shard].address)
 
     def _follow(self, shard: int) -> bool:
         """Links to where the shard listens now. Returns whether that is known."""

@@ -85,6 +85,11 @@ class Core:
 
         return self._lanes.run(names, settled, patience_s)
 
+    def await_lanes(self, patience_s: float) -> None:
+        """Waits for the work that has begun on each table, and holds up no other meanwhile."""
+        for name in self._lanes.in_use():
+            self.run_beside([name], bool, patience_s)
+
     def keep_promises(self, names: Iterable[str]) -> None:
         """Applies what was promised. Where that cannot be done at once, the next user does it."""
         for name in names:

@@ -31,12 +31,16 @@ _logger = logging.getLogger("param_store")
 
 
 def _row_tables(op: requests.Operation) -> set[str] | None:
-    """The tables of a request that only reads or writes their rows."""
+    """The tables of a request that only reads them, or writes their rows."""
     if isinstance(op, requests.Pull):
         return {wanted.name for wanted in op.tables}
     if type(op) is requests.Change and op.unless is None:
         writes = [a.table for a in op.actions if isinstance(a, requests.Push | requests.Assign)]
         return set(writes) if len(writes) == len(op.actions) else None
+    if isinstance(op, table_requests.Ids | table_requests.Contains):
+        return {op.table}
+    if isinstance(op, requests.Describe) and op.only is not None:
+        return {op.only}
     return None
 
 
@@ -82,6 +86,8 @@ class Handler:
             answer = partial(self._answer_beside, request)
             if (reply := engine.run_beside(names, answer, self._patience_s)) is not None:
                 return reply, partial(engine.keep_promises, names)
+        if isinstance(request.operation, requests.Describe):  # a monitor must not stall the rest
+            engine.await_lanes(self._patience_s)
         return self.handle(request), lambda: None
 
     def _answer_beside(self, request: requests.Request) -> Message | None:
@@ -94,10 +100,12 @@ class Handler:
             reply.arrays, creations = engine.state.read(op.tables, self._readers)
             if creations:
                 engine.promise(creations, None, self._patience_s)
-        elif isinstance(op, requests.Change) and not self._staging.places:
-            engine.promise(op.actions, request.stamp, self._patience_s)
-        else:
+        elif not isinstance(op, requests.Change):
+            reply = self._perform(op, None) or reply
+        elif self._staging.places:
             return None
+        else:
+            engine.promise(op.actions, request.stamp, self._patience_s)
         return self._marked(reply)
 
     def _answer(self, request: requests.Request) -> Message:

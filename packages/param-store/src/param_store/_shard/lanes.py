@@ -51,6 +51,10 @@ class Lanes:
                         lane.release()
                 self._past_gate.discard(ticket)
 
+    def in_use(self) -> list[str]:
+        lanes = list(self._lanes.items())
+        return [name for name, lane in lanes if lane.locked() or name in self.unfinished]
+
     def wait(self, patience_s: float) -> None:
         """With the gate held, waits until no lane is in use."""
         if not (self._past_gate or self._lanes):
