@@ -62,7 +62,7 @@ LEFT_OUT = [
     "remote or shard_count",
     "dividing_the_work and (700 or not LSTM-0.5)",  # all cells share the time loop
     "portable",  # ARM64 has no other products of int8 and bfloat16
-    "forked_before_the_import",  # this one cannot pass: qemu's /proc/self/stat has no flags
+    "forked",  # these can hang there: qemu's /proc/self/stat, for one, does not show a fork
 ]
 
 
@@ -187,6 +187,7 @@ def main() -> None:
     folder, sysroot = options.folder, options.folder / "sysroot"
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(ROOT)
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # emulated, a spinning thread holds its core for long
 
     install_tools()
     unpack_libraries(sysroot)
