@@ -27,7 +27,8 @@ with ps.LocalCluster(2) as cluster, ps.connect(cluster.addresses) as store:
     work = lambda: [(table.pull(range(999)), len(table)) for _ in range(200)]
     busy = threading.Thread(target=work)
     busy.start()
-    loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=batch_in_worker)
+    options = {"num_workers": 1, "collate_fn": batch_in_worker, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(range(1), **options)
     for _ in range(12):
         for refused in loader:
             assert refused
