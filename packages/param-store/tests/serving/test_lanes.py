@@ -14,6 +14,7 @@ import torch
 import contents
 import param_store as ps
 from param_store._protocol.requests import Change, Push, Request, Stamp
+from param_store._serving.metrics import Metrics
 from param_store._shard import log, readers
 from param_store._shard.handler import Handler
 from param_store._shard.table import ShardTable
@@ -119,6 +120,14 @@ def test_a_push_without_memory_is_kept_and_no_row_is_seen_without_it(clients, mo
     assert b.pull(1) == 0
     is_short = False
     assert (a.pull(1), a.step) == (-1, 1)
+
+
+def test_a_scrape_shows_what_was_acknowledged(clients, monkeypatch):
+    shard, _, ((a, _), _, _) = clients
+    monkeypatch.setattr(shard.engine, "keep_promises", lambda names: None)
+    a.push([1, 2], [[1], [1]])
+    found = {m.name: [s.value for s in m.samples] for m in Metrics(shard.engine).collect()}
+    assert (found["param_store_rows"], found["param_store_step"]) == ([2, 0], [1, 0])
 
 
 def test_a_push_that_cannot_be_logged_is_refused_and_leaves_no_trace(clients, monkeypatch):

@@ -62,8 +62,10 @@ class Errand(Generic[_T]):
         self._unfinished.release()
 
     def wait(self) -> _T | BaseException:
-        with self._unfinished:
-            return self._outcome
+        if hasattr(self, "_work"):  # on Python 3.14, an interrupted wait may have kept the lock
+            with self._unfinished:
+                pass
+        return self._outcome
 
     def result(self) -> _T:
         if isinstance(outcome := self.wait(), BaseException):

@@ -67,7 +67,7 @@ class GrpcTransport:
         self._timeout_s, self._tls, self._locate = timeout_s, tls, locate
         self._metadata = None if token is None else (("authorization", f"Bearer {token}"),)
         self._closed = False  # not an Event, whose lock an interrupt can leave held
-        self._relinking = threading.Lock()
+        self._relinking = threading.RLock()  # Python 3.14's `with` may be interrupted holding it
         _used_grpc = True
         # An interrupt can wreck a channel for every thread that uses it, and comes only to the main
         # one. So that has channels of its own, and others for its dumps, which other threads read.

@@ -18,6 +18,7 @@ from param_store._connection.transport import LocalTransport, Transport
 from param_store._protocol import requests
 from param_store._protocol.message import Message
 from param_store._protocol.requests import Operation, Request, Stamp
+from spec_core import locks
 
 TOO_OLD = "a shard runs a release that is too old for this request; upgrade it"
 
@@ -45,7 +46,7 @@ class Session:
         self._changing = threading.RLock()
         self._saving = threading.RLock()
         self.pending_save: Errand[None] | None = None  # run when that save has ended
-        self._marks_lock = threading.Lock()
+        self._marks_lock = locks.Lock()
         self._busy: set[int] = set()  # the threads that are inside `uninterrupted`
         self._prefetcher = Prefetcher()
 
@@ -115,13 +116,16 @@ class Session:
                 self._notice_revision()
                 self._revisions[shard] = revision
             replies[shard], mark = reply, reply.header.pop("mark")
-            with self._marks_lock:
-                rolled_back = isinstance(operations[shard], requests.Commit)
-                if rolled_back or (watch and mark[1] >= self._marks.get(shard, mark)[1]):
-                    self._marks[shard] = mark
+            rolled_back = isinstance(operations[shard], requests.Commit)
+            if rolled_back or watch:
+                self._marks_lock.run(self._note_mark, shard, mark, rolled_back)
         if errors and replies and stamp is not None:
             errors[0].add_note(f"Shards {list(replies)} did apply their part of this change.")
         return replies, errors
+
+    def _note_mark(self, shard: int, mark: list[Any], rolled_back: bool) -> None:
+        if rolled_back or mark[1] >= self._marks.get(shard, mark)[1]:
+            self._marks[shard] = mark
 
     def _notice_revision(self) -> None:
         """Called when some client has redefined or dropped a table."""

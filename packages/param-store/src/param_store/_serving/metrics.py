@@ -2,17 +2,20 @@
 
 import bisect
 import collections
+import contextlib
 import itertools
 import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from param_store._base.errors import BusyError
 from param_store._shard.engine import Engine
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+_PATIENCE_S = 0.25
 _BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5)]
 
 
@@ -59,7 +62,9 @@ class Metrics:
             raise OSError(f"cannot serve metrics on {host}:{port}: {error}") from None
 
     def collect(self) -> Iterator["Metric"]:
-        """Takes no engine lock, so that a long save cannot stall a scrape."""
+        """Shows the changes that were acknowledged, but a busy engine cannot stall a scrape."""
+        with contextlib.suppress(BusyError, MemoryError):
+            self._engine.await_lanes(_PATIENCE_S)
         return itertools.chain(self._of_tables(), self._of_calls(), self._of_files())
 
     def _of_tables(self) -> list["Metric"]:
