@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -68,6 +70,12 @@ def train(table, steps=range(6), span=40):
 
 def channel_to(address):
     return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+
+
+def freeze(shard):
+    """Waits too, since a shard can answer a request before the signal reaches its threads."""
+    shard.process.send_signal(signal.SIGSTOP)
+    os.waitpid(shard.process.pid, os.WUNTRACED)
 
 
 def known(prefix=""):

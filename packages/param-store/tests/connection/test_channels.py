@@ -1,8 +1,7 @@
-import signal
-
 import pytest
 
 import param_store as ps
+from helpers import freeze
 from param_store._connection import link
 
 
@@ -21,6 +20,6 @@ def test_grpc_is_told_to_give_up_and_to_look_names_up_within_the_timeout(cluster
 def test_a_call_without_a_deadline_notices_a_frozen_shard(serve, tmp_path):
     shard = serve()
     with ps.connect([shard.address], timeout=5) as store:
-        shard.process.send_signal(signal.SIGSTOP)
+        freeze(shard)
         with pytest.raises(ConnectionError, match="unreachable"):
             store.save(tmp_path)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import param_store as ps
+from helpers import freeze
 
 INTERRUPTED = """
 import faulthandler, random, signal, sys, torch, param_store as ps
@@ -117,7 +118,7 @@ def test_ctrl_c_does_not_wait_for_a_frozen_shard_which_gets_its_part_later(serve
     shards = [serve(f"--shard={index}", "--num-shards=2") for index in range(2)]
     with ps.connect([shard.address for shard in shards], timeout=1e6) as store:
         table, grads = store.table("t", 1, ps.optim.SGD(1), "zeros"), np.ones((9, 1), np.float32)
-        shards[1].process.send_signal(signal.SIGSTOP)
+        freeze(shards[1])
         monkeypatch.setattr(store._client.transport, "_persist", interrupted)
         with pytest.raises(KeyboardInterrupt):
             table.push(range(9), grads)

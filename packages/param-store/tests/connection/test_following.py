@@ -1,11 +1,11 @@
 """A client that can ask where a shard listens now, as those of a RayCluster do."""
 
 import shutil
-import signal
 
 import pytest
 
 import param_store as ps
+from helpers import freeze
 from param_store._connection.grpc_transport import GrpcTransport
 from param_store._store import open_store
 
@@ -22,7 +22,7 @@ def test_a_call_that_hung_for_its_whole_timeout_still_moves_on(serve, tmp_path):
     shards = [serve(f"--directory={tmp_path / 'a'}", "--durable")]
     store, table = following(shards[0].address, lambda shard: shards[-1].address, 1)
     with store:
-        shards[0].process.send_signal(signal.SIGSTOP)  # like a machine that vanished: no reset
+        freeze(shards[0])  # like a machine that vanished: no reset
         shutil.copytree(tmp_path / "a", tmp_path / "b")
         shards.append(serve(f"--directory={tmp_path / 'b'}", "--durable"))
         table.push(1, [1])

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import param_store as ps
-from helpers import channel_to, train
+from helpers import channel_to, freeze, train
 from param_store._connection import link, stream
 from param_store._protocol import grpc_wire
 from param_store._protocol.grpc_wire import grpc
@@ -116,7 +116,7 @@ def test_a_frozen_shard_times_out_and_gets_the_push_at_most_once(serve):
     shard = serve()
     with ps.connect([shard.address], timeout=1) as store:
         table = counting(store)
-        shard.process.send_signal(signal.SIGSTOP)
+        freeze(shard)
         with pytest.raises(ConnectionError, match=r"unreachable \(timeout 1 s\)"):
             table.push(1, [1])
         shard.process.send_signal(signal.SIGCONT)
@@ -234,7 +234,7 @@ def test_closing_the_store_ends_a_request_that_another_thread_waits_for(serve):
     shard, ended = serve(), threading.Event()
     with ps.connect([shard.address], timeout=1e6) as store:
         table = counting(store)
-        shard.process.send_signal(signal.SIGSTOP)
+        freeze(shard)
         threading.Thread(target=pull).start()
         time.sleep(0.2)
     assert ended.wait(30)
