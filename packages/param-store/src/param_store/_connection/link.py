@@ -87,7 +87,7 @@ class Link:
             else grpc.secure_channel(target, tls, options)
         )
         path = f"/{grpc_wire.SERVICE}/"
-        self.unary: Any = channel.unary_unary(path + "Call")
+        self._unary: Any = channel.unary_unary(path + "Call")
         self._parted: Any = channel.stream_stream(path + "CallInParts")
         self._dump: Any = channel.unary_stream(path + "Dump")
 
@@ -95,8 +95,8 @@ class Link:
         """A `direct` call is cheaper, but starts only when its reply is waited for."""
         options = {"timeout": timeout_s, "metadata": self._metadata}
         if direct:
-            return lambda: Message.decode(self.unary(request, **options))
-        future = self.unary.future(request, **options)
+            return lambda: Message.decode(self._unary(request, **options))
+        future = self._unary.future(request, **options)
         return lambda: Message.decode(future.result())
 
     def call_in_parts(self, request: Message, timeout_s: float | None) -> Reply:

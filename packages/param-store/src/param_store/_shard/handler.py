@@ -273,6 +273,6 @@ class Handler:
             self._engine.run(drop_tables)
 
     def close(self) -> None:
-        """Ends the named checkpoint that is being written, if any."""
+        """Ends the readers, and the named checkpoint that is being written, if any."""
         self._readers.close()
         self._named.close()

@@ -85,8 +85,7 @@ class Log:
 
     def append(self, record: Message) -> None:
         """Adds the record. After any exception, `cut` the log back to the size that it had."""
-        if self.failure is not None:
-            raise OSError(f"{self.path} cannot be trusted until a save succeeds: {self.failure}")
+        self._require_trusted()
         pieces, checksum = record.pieces(), 0
         for piece in pieces:
             checksum = zlib.crc32(piece, checksum)
@@ -108,6 +107,10 @@ class Log:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
         self.size = end
+
+    def _require_trusted(self) -> None:
+        if self.failure is not None:
+            raise OSError(f"{self.path} cannot be trusted until a save succeeds: {self.failure}")
 
     def cut(self, size: int) -> None:
         """Drops what follows `size`. If that fails, the next `append` tries again first."""
@@ -139,8 +142,7 @@ class Log:
 
     def continue_in(self, tail: "Tail") -> None:
         """Completes `tail`, and makes it the log."""
-        if self.failure is not None:
-            raise OSError(f"{self.path} cannot be trusted until a save succeeds: {self.failure}")
+        self._require_trusted()
         tail.copy(self.size)
         try:
             self._detached = True

@@ -15,6 +15,7 @@ from param_store._shard.instant import Instant
 from param_store._shard.saving import save_latest
 
 FROZEN_FOR_S = 60.0  # a live client asks for the writing as soon as every shard has its instant
+_OVERTAKEN = "the shard restarted, or another checkpoint began, during this one"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,127}")
 
 _logger = logging.getLogger("param_store")
@@ -67,9 +68,7 @@ class NamedCheckpoints:
                 return  # the reply was lost
             frozen = self._frozen.pop(save_id, None)
             if is_frozen and frozen is None:  # a new instant would not be the other shards'
-                raise ValueError(
-                    "the shard restarted, or another checkpoint began, during this one"
-                )
+                raise ValueError(_OVERTAKEN)
             self._end()
             instant = frozen.instant if frozen else self._engine.run(self._engine.freeze)
             self._writer = writer = checkpoint.Writer(path, save_id)
@@ -91,9 +90,7 @@ class NamedCheckpoints:
             if self._published == save_id:
                 return
             if self._writer is None or self._writer.save_id != save_id:
-                raise ValueError(
-                    "the shard restarted, or another checkpoint began, during this one"
-                )
+                raise ValueError(_OVERTAKEN)
             self._writer.commit()
             self._published = save_id
             _logger.info("saved the checkpoint %s", self._writer.path)

@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from param_store._base.arrays import Array
 from param_store._shard.table import ShardTable
 
@@ -57,8 +55,8 @@ class Readers:
             return [table.read(ids) for table, ids in pulls]
         results, pieces = [], []
         for (table, ids), size in zip(pulls, sizes, strict=True):
-            rows = np.empty((len(ids), table.settings.dim), table.settings.storage)
-            results.append((rows, absent := np.empty(len(ids), np.bool_)))
+            rows, absent = table.room_to_read(len(ids))
+            results.append((rows, absent))
             count = size // _PIECE_BYTES + 1
             for index in range(count):
                 own = slice(len(ids) * index // count, len(ids) * (index + 1) // count)

@@ -141,10 +141,14 @@ class ShardTable:
 
     def read(self, ids: Array) -> tuple[Array, Array]:
         """The rows [n, dim], and which of the ids [n] are not stored."""
-        rows = np.empty((len(ids), self.settings.dim), self.settings.storage)
-        absent = np.empty(len(ids), np.bool_)
+        rows, absent = self.room_to_read(len(ids))
         self._rows.read(ids, rows, absent, kernels.threads())
         return rows, absent
+
+    def room_to_read(self, count: int) -> tuple[Array, Array]:
+        return np.empty((count, self.settings.dim), self.settings.storage), np.empty(
+            count, np.bool_
+        )
 
     def read_into(self, ids: Array, rows: Array, absent: Array) -> None:
         """As `read`. Several threads may call it at once."""
