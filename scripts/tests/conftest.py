@@ -47,6 +47,25 @@ def clone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def builder(clone, tmp_path_factory):
+    """Returns a function that builds a package once with these flags, and gives that file of it."""
+
+    def make(pattern, *flags):
+        out = tmp_path_factory.mktemp("dist")
+
+        def build(name):
+            if not (out / name).exists():
+                command = ["uv", "build", *flags, "-o", out / name, clone / "packages" / name]
+                subprocess.run(command, check=True)
+            (file,) = (out / name).glob(pattern)
+            return file
+
+        return build
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def environments(clone, tmp_path_factory):
     """uv's has the newest torch, and pip's the oldest that is supported."""
     project = tomllib.loads((clone / "packages/spec-core/pyproject.toml").read_text())["project"]

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import subprocess
 import zipfile
 
 import pytest
@@ -78,16 +77,8 @@ def check_works(environment, clone, name):
 
 
 @pytest.fixture(scope="session")
-def wheel_of(clone, tmp_path_factory):
-    out = tmp_path_factory.mktemp("dist")
-
-    def build(name):
-        if not (out / name).exists():  # given neither --sdist nor --wheel, uv builds from the sdist
-            subprocess.run(["uv", "build", "-o", out / name, clone / "packages" / name], check=True)
-        (wheel,) = (out / name).glob("*.whl")
-        return wheel
-
-    return build
+def wheel_of(builder):
+    return builder("*.whl")  # given neither --sdist nor --wheel, uv builds from the sdist
 
 
 @each_package

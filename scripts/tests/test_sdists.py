@@ -12,17 +12,8 @@ each_package = pytest.mark.parametrize("name", PACKAGES)
 
 
 @pytest.fixture(scope="session")
-def sdist_of(clone, tmp_path_factory):
-    out = tmp_path_factory.mktemp("sdists")
-
-    def build(name):
-        if not (out / name).exists():
-            command = ["uv", "build", "--sdist", "-o", out / name, clone / "packages" / name]
-            subprocess.run(command, check=True)
-        (sdist,) = (out / name).glob("*.tar.gz")
-        return sdist
-
-    return build
+def sdist_of(builder):
+    return builder("*.tar.gz", "--sdist")
 
 
 @each_package

@@ -1,11 +1,9 @@
 """Listing, deleting, configuring, dropping, and loading some tables."""
 
 import itertools
-import logging
 import resource
 import shutil
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -430,33 +428,3 @@ def test_the_stored_log_of_every_such_change_replays(tmp_path):
         assert records["slots"].tolist() == [[0, 0], [1, 2], [0, 0]]
         assert (table.settings.max_rows, engine.history.lineage.versions) == (9, {"items": 1})
         assert engine.history.lineage.origins["items"].ranks.keys() == {"0", "1"}
-
-
-def test_evictions_are_logged_now_and_then(local, caplog, monkeypatch):
-    table = local.table("t", 1, max_rows=4)
-    with caplog.at_level(logging.INFO, "param_store"):
-        for step in range(20):
-            ones(table, IDS[:5] + 5 * step)
-        monkeypatch.setattr("param_store._shard.table._REPORT_S", 0)
-        ones(table, [-1])
-    assert caplog.messages == [
-        "evicted 1 rows of table 't'; so far 0 as idle and 1 for room",
-        "evicted 1 rows of table 't'; so far 0 as idle and 97 for room",
-    ]
-
-
-def test_an_engine_knows_when_it_last_saved(tmp_path):
-    engine, began = Engine(), time.time()
-    assert engine.last_save_time is None
-    engine.open(tmp_path, durable=True)
-    engine.change([requests.Note({"a": 1})])
-    first = engine.last_save_time
-    assert engine.unsaved_changes == 1
-    engine.save()
-    engine.close()
-    assert began <= first < engine.last_save_time <= time.time()
-    (again := Engine()).open(tmp_path, durable=True)
-    again.close()
-    assert again.last_save_time == pytest.approx(engine.last_save_time, abs=30)
-    assert again.last_save_time <= engine.last_save_time
-    assert again.unsaved_changes == 0

@@ -1,11 +1,13 @@
 """What a shard process writes to stderr."""
 
 import contextlib
+import logging
 import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import param_store as ps
 from param_store._serving import reports
@@ -64,3 +66,16 @@ def test_repeated_refusals_are_counted(caplog, monkeypatch):
     refusals.report("Call", "::1", "NOT_FOUND", "no table")
     said = "refused Call from ::1 with NOT_FOUND: no table"
     assert caplog.messages == [said, "refused 4 more calls", said]
+
+
+def test_evictions_are_logged_now_and_then(local, caplog, monkeypatch):
+    table = local.table("t", 1, max_rows=4)
+    with caplog.at_level(logging.INFO, "param_store"):
+        for step in range(20):
+            table.push(torch.arange(5) + 5 * step, torch.ones(5, 1))
+        monkeypatch.setattr("param_store._shard.table._REPORT_S", 0)
+        table.push([-1], torch.ones(1, 1))
+    assert caplog.messages == [
+        "evicted 1 rows of table 't'; so far 0 as idle and 1 for room",
+        "evicted 1 rows of table 't'; so far 0 as idle and 97 for room",
+    ]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import shutil
 import threading
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import contents
 import param_store as ps
 from cut_short import Fault
 from helpers import train
+from param_store._protocol import requests
 from param_store._serving import lifecycle
 from param_store._serving.metrics import Metrics
 from param_store._shard import chain, checkpoint, log, saving
@@ -219,3 +221,20 @@ def test_a_damaged_log_is_refused_by_name(local, folder):
     (folder / "log").write_bytes(data)
     with pytest.raises(ValueError, match="log is damaged at byte 8"):
         ps.connect().load(folder)
+
+
+def test_an_engine_knows_when_it_last_saved(tmp_path):
+    engine, began = Engine(), time.time()
+    assert engine.last_save_time is None
+    engine.open(tmp_path, durable=True)
+    engine.change([requests.Note({"a": 1})])
+    first = engine.last_save_time
+    assert engine.unsaved_changes == 1
+    engine.save()
+    engine.close()
+    assert began <= first < engine.last_save_time <= time.time()
+    (again := Engine()).open(tmp_path, durable=True)
+    again.close()
+    assert again.last_save_time == pytest.approx(engine.last_save_time, abs=30)
+    assert again.last_save_time <= engine.last_save_time
+    assert again.unsaved_changes == 0
