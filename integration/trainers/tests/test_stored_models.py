@@ -16,7 +16,7 @@ import param_store as ps
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-PAGE = Path(__file__).parents[3] / "docs" / "param-store-checkpoints.md"
+PAGE = Path(__file__).parents[3] / "docs" / "param-store" / "checkpoints.md"
 IDS = torch.tensor([[3, 10**15, -5], [7, 7, 3]])
 
 

@@ -1,4 +1,4 @@
-"""The stored form of a loader's position. docs/fastloader-resuming.md describes each field."""
+"""The stored form of a loader's position. docs/fastloader/resuming.md describes each field."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A table as the entries of a `state_dict`: the format in docs/param-store-checkpoints.md.
+"""A table as the entries of a `state_dict`: the format in docs/param-store/checkpoints.md.
 
 Only the entries that hold rows change their size as a table grows. Writing copies nothing, and
 reading trusts nothing, since trainers cast, move and filter what they save.
