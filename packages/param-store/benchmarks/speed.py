@@ -6,7 +6,8 @@ The rows are sparse, fbgemm, ray, durable, large and shard; the default is all. 
 part of the workspace: install `ray`, and `fbgemm-gpu-cpu` with the torch that it was built for.
 Ray queries cloud metadata addresses when it starts, so its row runs only under
 scripts/loopback-only. `large` uses ten times the rows: about 6 GB of memory, and as much disk.
-`shard` gives the figures of one durable shard process from which docs/param-store/scaling-out.md sizes a store.
+`shard` gives the figures of one durable shard process from which
+docs/param-store/scaling-out.md sizes a store.
 """
 
 import argparse

@@ -328,7 +328,9 @@ def test_a_driver_that_never_closes_its_cluster_still_saves(nodes, local, tmp_pa
 
 
 def test_the_manuals_ray_examples_run(nodes, tmp_path):
-    page = (Path(__file__).parents[4] / "docs" / "param-store" / "scaling-out.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[4] / "docs" / "param-store" / "scaling-out.md").read_text(
+        encoding="utf-8"
+    )
     blocks = re.findall(r'^```python title="ray"\n(.*?)^```', page, re.DOTALL | re.MULTILINE)
     assert blocks
     assert run_driver("\n".join(blocks), nodes, tmp_path) == 0

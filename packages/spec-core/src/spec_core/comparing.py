@@ -1,0 +1,196 @@
+"""What every `compare` shares: how far two results differ, a fair timing, and the report."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# Sums in another order move a float32 gradient of a deep model by up to about 1e-4 of its size.
+_ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# A gradient that is zero on paper, such as a bias's before a batch norm, is all rounding. So a
+# tensor counts as at least this share of the largest that it is compared beside.
+_SMALLEST_SHARE = 1e-2
+_TURN_S, _RACE_S, _ROUNDS = 0.1, 2.0, 3
+
+
+class Difference(NamedTuple):
+    equal: bool
+    size: float  # the largest gap over its tensor's largest magnitude; infinite if they are unlike
+    where: str  # the path to it
+
+
+class Row(NamedTuple):
+    """One kind of work, done by us and by the fastest way that torch has."""
+
+    work: str
+    difference: Difference
+    seconds: float
+    peer: str
+    peer_seconds: float
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` found. It prints as a line for each kind of work, and then any advice."""
+
+    _rows: Sequence[Row]
+    _notes: Sequence[str] = ()
+
+    @property
+    def equal(self) -> bool:
+        return all(row.difference.equal for row in self._rows)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        return {row.work: row.peer_seconds / row.seconds for row in self._rows}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{row.work}: {_verdict(row.difference)}; {self.speedups[row.work]:.2f}x the speed of "
+            f"{row.peer} ({_duration(row.seconds)} against {_duration(row.peer_seconds)})"
+            for row in self._rows
+        ]
+        return "\n".join([*lines, *self._notes])
+
+
+def _verdict(found: Difference) -> str:
+    if found.equal:
+        return f"equal within {found.size:.0e}" if found.size else "equal"
+    by = f" by {found.size:.0e}" if math.isfinite(found.size) else ""
+    return f"DIFFERENT{by} at {found.where}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def leaves(value: Any, path: str = "", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each value with its path. Any object's attributes are opened, such as a distribution's."""
+    parts: list[tuple[str, Any]] = []
+    if id(value) in _above:
+        return
+    if isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple | list):
+        parts = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif not isinstance(value, Tensor | nn.Module) and not callable(value):
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        own = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        own = getattr(value, "__dict__", {}) | own
+        parts = [(f".{name}", item) for name, item in own.items() if not name.startswith("__")]
+    if not parts:
+        yield path, value
+    for step, item in parts:
+        yield from leaves(item, path + step, (*_above, id(value)))
+
+
+def difference(ours: Any, theirs: Any, name: str, *, exact: bool = False) -> Difference:
+    """Floats may differ by rounding, unless `exact`. A path in the result starts with `name`."""
+    got, wanted = dict(leaves(ours, name)), dict(leaves(theirs, name))
+    if unmatched := got.keys() ^ wanted.keys():
+        return Difference(False, math.inf, min(unmatched))
+    floats = [leaf for leaf in wanted.values() if _is_float(leaf)]
+    floor = _SMALLEST_SHARE * max(map(_magnitude, floats), default=0)
+    found = [Difference(True, 0, name)]
+    for path, leaf in wanted.items():
+        size = _gap(got[path], leaf, floor)
+        allowed = _ROUNDING.get(_computed_in(leaf), 0) if _is_float(leaf) and not exact else 0
+        found.append(Difference(size <= allowed, size, path))
+    return worst(*found)
+
+
+def worst(*found: Difference) -> Difference:
+    return max(found, key=lambda each: (not each.equal, each.size))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _computed_in(tensor: Tensor) -> torch.dtype:
+    device, dtype = tensor.device.type, tensor.dtype.to_real()
+    if dtype == torch.float32 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return dtype
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return torch.cat([row.flatten() for row in tensor]) if tensor.is_nested else tensor.to_dense()
+
+
+def _magnitude(tensor: Tensor) -> float:
+    return float(_dense(tensor).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0
+
+
+def _gap(got: Any, wanted: Any, floor: float) -> float:
+    if isinstance(got, Tensor) and isinstance(wanted, Tensor):
+        got, wanted = _dense(got), _dense(wanted)
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return math.inf
+        apart = (got != wanted) & ~(got.isnan() & wanted.isnan())
+        if not apart.any():
+            return 0
+        scale = max(_magnitude(wanted), floor) if _is_float(wanted) else 0
+        gap = float((got - wanted)[apart].abs().max()) / scale if scale else math.inf
+        return math.inf if math.isnan(gap) else gap
+    if type(got) is not type(wanted):
+        return math.inf
+    if isinstance(wanted, np.ndarray | np.generic | float):
+        got, wanted = np.asarray(got), np.asarray(wanted)
+        alike = got.dtype == wanted.dtype
+        same = alike and np.array_equal(got, wanted, equal_nan=wanted.dtype.kind in "fc")
+    else:  # functions, modules and whatever else is equal only to itself are not results
+        same = type(wanted).__eq__ is object.__eq__ or callable(wanted) or got == wanted
+    return 0 if same else math.inf
+
+
+def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that a busy machine slows them alike.
+
+    The first turn of each is not counted. The rest take about two seconds, or three calls each.
+    """
+    for call in calls.values():
+        _turn(call)
+    taken: dict[str, list[float]] = {name: [] for name in calls}
+    rounds, end = 0, time.perf_counter() + _RACE_S
+    while rounds < _ROUNDS or time.perf_counter() < end:
+        rounds += 1
+        for name, call in calls.items():
+            taken[name] += _turn(call)
+    return {name: statistics.median(seconds) for name, seconds in taken.items()}
+
+
+def _turn(call: Callable[[], object]) -> list[float]:
+    marks = [_now()]
+    while marks[-1] - marks[0] < _TURN_S:
+        call()
+        marks.append(_now())
+    return list(np.diff(marks).tolist())
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed_row(
+    work: str,
+    found: Difference,
+    ours: Callable[[], object],
+    peers: Mapping[str, Callable[[], object]],
+) -> Row:
+    """Races `ours` with the peers, and keeps the fastest of those."""
+    seconds = race({"": ours, **peers})
+    peer = min(peers, key=seconds.__getitem__)
+    return Row(work, found, seconds[""], peer, seconds[peer])
