@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import lstm_ops
 
-PAGE = Path(__file__).parents[3] / "docs" / "reference" / "lstm-ops.md"
+PAGE = Path(__file__).parents[3] / "docs" / "lstm-ops" / "recipes.md"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
 
@@ -55,7 +55,7 @@ def test_a_subclass_that_gives_one_tensor_gets_its_gradients():
 
 
 def test_the_recipe_equals_opacus_on_its_own_layer():
-    section = PAGE.read_text(encoding="utf-8").partition("## Per-sample gradients")[2]
+    section = PAGE.read_text(encoding="utf-8").partition("## Opacus")[2]
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], recipe := {})
     theirs = DPLSTM(8, 16, batch_first=True)
     theirs.load_state_dict(recipe["lstm"].state_dict())

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from spec_core.comparing import Comparison, Difference, Row, difference, timed_row
+from spec_core.comparing.differences import Difference, difference, unknown
+from spec_core.comparing.report import Comparison, Row
+from spec_core.comparing.timing import race, repeated
 
 X = torch.tensor([1.0, -2.0, math.nan, math.inf])
 
@@ -95,11 +97,11 @@ def test_contenders_take_turns_and_the_fastest_peer_counts(monkeypatch):
             clock.now += seconds if name in clock.order else 100  # the first call is slow
             clock.order += name
 
-        return call
+        return repeated(call)
 
     same = Difference(True, 0, "y")
     peers = {"slow": contender("b", 9), "quick": contender("c", 3)}
-    assert timed_row("step", same, contender("a", 2), peers) == ("step", same, 2, "quick", 3)
+    assert race("step", same, contender("a", 2), peers) == ("step", same, 2, "quick", 3)
     assert clock.order == "abc" * 4
 
 
@@ -116,3 +118,6 @@ def test_the_report():
     ]
     assert found.speedups == pytest.approx({"forward": 40, "training": 0.5})
     assert (found.equal, Comparison(rows[:1]).equal) == (False, True)
+    unsure = Comparison([rows[0]._replace(difference=unknown("it is random"))])
+    assert not unsure.equal
+    assert str(unsure).startswith("forward: not compared, since it is random; 40.00x")

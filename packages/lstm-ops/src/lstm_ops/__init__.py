@@ -3,6 +3,7 @@
 from lstm_ops import _moved  # noqa: F401
 from lstm_ops._accelerate import accelerate
 from lstm_ops._backends.choice import backend
+from lstm_ops._compare import compare
 from lstm_ops._convert import keras_weights, load_keras_weights, load_torch, to_torch
 from lstm_ops._frozen import freeze
 from lstm_ops._gru import GRU
@@ -32,6 +33,7 @@ __all__ = [
     "accelerate",
     "backend",
     "bidirectional_dynamic_rnn",
+    "compare",
     "dynamic_rnn",
     "freeze",
     "keras_weights",

@@ -29,6 +29,7 @@ from parallel_nets._alf.values import (
     ValueNetwork,
 )
 from parallel_nets._base.arguments import PerMember
+from parallel_nets._compare import compare
 from parallel_nets._ensemble import Ensemble
 from parallel_nets._paths.layer_rules import register_rule
 from spec_core import BoundedTensorSpec, TensorSpec
@@ -64,6 +65,7 @@ __all__ = [
     "TensorSpec",
     "ValueNetwork",
     "add_n",
+    "compare",
     "identity",
     "optim",
     "register_rule",

@@ -9,6 +9,7 @@ from param_store._kernels.choice import backend
 from param_store._launch.local_cluster import LocalCluster
 
 if TYPE_CHECKING:
+    from param_store._compare import compare
     from param_store._elasticdl.messages import (
         Model,
         Tensor,
@@ -39,6 +40,7 @@ __all__ = [
     "Table",
     "Tensor",
     "backend",
+    "compare",
     "connect",
     "get_slot_table_name",
     "hash_ids",
@@ -51,6 +53,7 @@ __all__ = [
 # import no torch, for which a shard process must never pay.
 _LAZY = ["_ray.cluster", "_elasticdl.messages", "_store", "_torch.layers", "_torch.collection"]
 _LAZY += ["_torch.store_optimizer", "_torch.elasticdl_parameters", "_torch.string_ids"]
+_LAZY += ["_compare"]
 
 if not TYPE_CHECKING:
 

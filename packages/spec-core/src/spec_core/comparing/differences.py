@@ -1,10 +1,7 @@
-"""What every `compare` shares: how far two results differ, a fair timing, and the report."""
+"""How far two results differ."""
 
 import math
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +13,6 @@ _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torc
 # A gradient that is zero on paper, such as a bias's before a batch norm, is all rounding. So a
 # tensor counts as at least this share of the largest that it is compared beside.
 _SMALLEST_SHARE = 1e-2
-_TURN_S, _RACE_S, _ROUNDS = 0.1, 2.0, 3
 
 
 class Difference(NamedTuple):
@@ -25,52 +21,9 @@ class Difference(NamedTuple):
     where: str  # the path to it
 
 
-class Row(NamedTuple):
-    """One kind of work, done by us and by the fastest way that torch has."""
-
-    work: str
-    difference: Difference
-    seconds: float
-    peer: str
-    peer_seconds: float
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """What `compare` found. It prints as a line for each kind of work, and then any advice."""
-
-    _rows: Sequence[Row]
-    _notes: Sequence[str] = ()
-
-    @property
-    def equal(self) -> bool:
-        return all(row.difference.equal for row in self._rows)
-
-    @property
-    def speedups(self) -> dict[str, float]:
-        return {row.work: row.peer_seconds / row.seconds for row in self._rows}
-
-    def __repr__(self) -> str:
-        lines = [
-            f"{row.work}: {_verdict(row.difference)}; {self.speedups[row.work]:.2f}x the speed of "
-            f"{row.peer} ({_duration(row.seconds)} against {_duration(row.peer_seconds)})"
-            for row in self._rows
-        ]
-        return "\n".join([*lines, *self._notes])
-
-
-def _verdict(found: Difference) -> str:
-    if found.equal:
-        return f"equal within {found.size:.0e}" if found.size else "equal"
-    by = f" by {found.size:.0e}" if math.isfinite(found.size) else ""
-    return f"DIFFERENT{by} at {found.where}"
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:.2f} {unit}"
-    return f"{seconds * 1e6:.0f} us"
+def unknown(reason: str) -> Difference:
+    """For results that cannot be compared, which do not count as equal."""
+    return Difference(False, math.nan, reason)
 
 
 def leaves(value: Any, path: str = "", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -152,45 +105,3 @@ def _gap(got: Any, wanted: Any, floor: float) -> float:
     else:  # functions, modules and whatever else is equal only to itself are not results
         same = type(wanted).__eq__ is object.__eq__ or callable(wanted) or got == wanted
     return 0 if same else math.inf
-
-
-def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The median seconds of each call. They take turns, so that a busy machine slows them alike.
-
-    The first turn of each is not counted. The rest take about two seconds, or three calls each.
-    """
-    for call in calls.values():
-        _turn(call)
-    taken: dict[str, list[float]] = {name: [] for name in calls}
-    rounds, end = 0, time.perf_counter() + _RACE_S
-    while rounds < _ROUNDS or time.perf_counter() < end:
-        rounds += 1
-        for name, call in calls.items():
-            taken[name] += _turn(call)
-    return {name: statistics.median(seconds) for name, seconds in taken.items()}
-
-
-def _turn(call: Callable[[], object]) -> list[float]:
-    marks = [_now()]
-    while marks[-1] - marks[0] < _TURN_S:
-        call()
-        marks.append(_now())
-    return list(np.diff(marks).tolist())
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed_row(
-    work: str,
-    found: Difference,
-    ours: Callable[[], object],
-    peers: Mapping[str, Callable[[], object]],
-) -> Row:
-    """Races `ours` with the peers, and keeps the fastest of those."""
-    seconds = race({"": ours, **peers})
-    peer = min(peers, key=seconds.__getitem__)
-    return Row(work, found, seconds[""], peer, seconds[peer])

@@ -1,0 +1,1 @@
+"""What each package's `compare` shares."""
