@@ -12,6 +12,7 @@ PACKAGES = ["spec-core", "parallel-nets", "lstm-ops", "param-store", "fastloader
 MEMBERS = [*(f"packages/{name}" for name in PACKAGES), "integration"]
 RAY_MEMBERS = ["packages/param-store", "integration"]
 MEMBERS_WITH_RAY = [f"./{member}[ray]" if member in RAY_MEMBERS else member for member in MEMBERS]
+MANUAL = "integration/manual/tests/test_pages.py"
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 ENV = {
     # Tests start many processes, and without cached bytecode each would compile torch again.
@@ -61,6 +62,16 @@ def test_integration(session: nox.Session, *install_options: str) -> None:
     pytest(session, "integration/tests")
 
 
+def test_with_libraries(session: nox.Session, *packages: str) -> None:
+    """The tests in the folder of the session's name, and the manual's pages that need the same."""
+    folder = f"integration/{session.name}"
+    members = [f"packages/{name}" for name in ("spec-core", *packages)]
+    tools = "pytest", "pytest-timeout"
+    install(session, members, [], f"--requirements={folder}/requirements.txt", *tools)
+    pages = f"{MANUAL}::test_{session.name}_examples_run_in_order"
+    pytest(session, f"{folder}/tests", pages, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all Python, import-linter on the layers, and clang-format on all C++."""
@@ -96,31 +107,28 @@ for package in PACKAGES:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """The language model on all four packages, and the examples in the docs."""
+    """The language model on all four packages, and the tests across packages."""
     test_integration(session)
+
+
+@nox.session
+def manual(session: nox.Session) -> None:
+    """Builds the manual into build/site with no warning, and runs the examples on its pages."""
+    install(session, MEMBERS, ["manual", test_group("integration")])
+    session.run("mkdocs", "build")
+    pytest(session, MANUAL, "-k", "not ecosystem_examples and not trainers_examples")
 
 
 @nox.session
 def ecosystem(session: nox.Session) -> None:
     """parallel-nets and lstm-ops in the models of other libraries."""
-    libraries = ["stable-baselines3", "sb3-contrib", "torch-geometric", "transformers"]
-    libraries += ["timm", "opacus"]
-    libraries += ["torchrl<0.17", "tensordict<0.17"]  # which is to drop torch 2.11
-    # PyG calls torch.jit.script as it is imported, which the newest torch no longer has.
-    tools = ["torch==2.11.*", "pytest", "pytest-timeout"]
-    members = ["packages/spec-core", "packages/parallel-nets", "packages/lstm-ops"]
-    install(session, members, [], *libraries, *tools)
-    pytest(session, "integration/ecosystem/tests", HF_HUB_OFFLINE="1")
+    test_with_libraries(session, "parallel-nets", "lstm-ops")
 
 
 @nox.session
 def trainers(session: nox.Session) -> None:
     """param-store and fastloader under Lightning, Accelerate and transformers' Trainer."""
-    members = ["packages/spec-core", "packages/param-store", "packages/fastloader"]
-    libraries = ["lightning", "accelerate", "transformers", "datasets", "pandas", "torchdata"]
-    tools = ["onnx", "onnxscript", "onnxruntime", "pytest", "pytest-timeout"]
-    install(session, members, [], *libraries, *tools)
-    pytest(session, "integration/trainers/tests", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    test_with_libraries(session, "param-store", "fastloader")
 
 
 @nox.session

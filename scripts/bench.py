@@ -20,15 +20,30 @@ import harness
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PLOTS = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "plots"
 PARAM_STORE = "packages/param-store/benchmarks/speed.py"
-# FBGEMM loads only beside the torch that it was built for.
-WITH_FBGEMM = [
-    *("uv", "run", "--isolated", "--no-project"),
-    *("--with=torch==2.11.*", "--with=fbgemm-gpu-cpu==1.6.*"),
-    *("--with-editable=packages/spec-core", "--with-editable=packages/param-store"),
-]
+
+
+def apart(requirements: list[str], *packages: str) -> list[str]:
+    """Python in an environment of its own, for peers that need another torch or many libraries."""
+    ours = [f"--with-editable=packages/{name}" for name in ("spec-core", *packages)]
+    return ["uv", "run", "--isolated", "--no-project", *requirements, *ours, "python"]
+
+
+FBGEMM = ["--with=torch==2.11.*", "--with=fbgemm-gpu-cpu==1.6.*"]  # it loads beside no other torch
+ECOSYSTEM, TRAINERS = (
+    [f"--with-requirements=integration/{name}/requirements.txt"]
+    for name in ("ecosystem", "trainers")
+)
 
 COMMANDS = {
     "next-token": [sys.executable, "integration/benchmarks/speed.py"],
+    "library-models": [
+        *apart(ECOSYSTEM, "parallel-nets", "lstm-ops"),
+        "integration/benchmarks/library_models.py",
+    ],
+    "library-trainers": [
+        *apart(TRAINERS, "param-store", "fastloader"),
+        "integration/benchmarks/library_trainers.py",
+    ],
     "parallel-nets": [sys.executable, "packages/parallel-nets/benchmarks/speed.py"],
     "parallel-nets-jax": [sys.executable, "packages/parallel-nets/benchmarks/against_jax.py"],
     "parallel-nets-zoo": [sys.executable, "packages/parallel-nets/benchmarks/zoo.py"],
@@ -41,7 +56,7 @@ COMMANDS = {
     "param-store-shard": [sys.executable, PARAM_STORE, "shard", "--rows=4000000"],
     "param-store-wire": [sys.executable, "packages/param-store/benchmarks/wire.py"],
     "param-store-saves": [sys.executable, "packages/param-store/benchmarks/saves.py"],
-    "param-store-fbgemm": [*WITH_FBGEMM, "python", PARAM_STORE, "fbgemm"],
+    "param-store-fbgemm": [*apart(FBGEMM, "param-store"), PARAM_STORE, "fbgemm"],
     "fastloader": [sys.executable, "packages/fastloader/benchmarks/speed.py"],
     "fastloader-in-memory": [sys.executable, "packages/fastloader/benchmarks/in_memory.py"],
 }
