@@ -1,15 +1,19 @@
-"""`next-token train` against `next-token train --stock`, in tokens per second.
+"""`next-token train` against `next-token train --stock`, as pairs of commands.
 
-    python integration/benchmarks/speed.py [FILE...] [--steps N] [--json PATH]
+    python integration/benchmarks/speed.py [FILE...] [--steps N] [--pairs N] [--json PATH]
 
-Each form starts with 0, 1 and 2 loader workers, and the six trainers take turns in one process.
-After a fifth of the steps the fastest of each form goes on to the end, still in turns, and the
-ratio is of the median turns of that part.
+Ours has its default flags. `--stock` gets its best number of workers, which is found first by
+trainers that take turns in one process, since single commands vary more than those settings do.
 """
 
 import argparse
-import itertools
 import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -22,64 +26,70 @@ from next_token._training.trainer import Trainer
 
 FORMS = ("ours", "stock")
 WORKERS = (0, 1, 2)
-TURN = 25  # steps; far more than a loader fetches ahead while the others have their turns
+TURN, ROUNDS = 25, 8  # far more steps than a loader fetches ahead while the others have their turns
 
 
-class Run:
-    def __init__(self, corpus: Corpus, form: str, workers: int, steps: int, device: str) -> None:
-        settings = Settings(steps=steps, seed=0, stock=form == "stock")
-        self.trainer = Trainer(corpus, settings, param_store.connect(), device)
-        self.steps = self.trainer.steps(workers)
-
-    def advance(self) -> None:
-        for _ in range(TURN):
-            next(self.steps)
-
-
-def tokens_per_s(runs: dict, rounds: int) -> dict:
-    turns = {name: harness.repeated(run.advance) for name, run in runs.items()}
-    medians = harness.race(turns, rounds=rounds, warm_up=False)
+def heats(corpus: Corpus, device: str) -> dict[tuple[str, int], float]:
+    """Tokens per second of each form with each number of workers."""
+    with ExitStack() as stack:
+        turns = {}
+        for form in FORMS:
+            for workers in WORKERS:
+                settings = Settings(stock=form == "stock")
+                trainer = Trainer(corpus, settings, param_store.connect(), device)
+                steps = stack.enter_context(closing(trainer.steps(workers)))
+                turns[form, workers] = harness.repeated(partial(advance, steps))
+        medians = harness.race(turns, rounds=ROUNDS, warm_up=False)
     return {name: TURN * BATCH * WINDOW / seconds for name, seconds in medians.items()}
+
+
+def advance(steps: Iterator[int]) -> None:
+    for _ in range(TURN):
+        next(steps)
+
+
+def command(*flags: object) -> dict:
+    arguments = [sys.executable, "-m", "next_token", "train", "--json", *map(str, flags)]
+    return json.loads(subprocess.check_output(arguments).splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="*", type=Path, metavar="FILE")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=Settings.steps)
+    parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--json", type=Path, metavar="PATH", help="write figures and curves here")
+    parser.add_argument("--json", type=Path, metavar="PATH", help="write the median pair here")
     flags = parser.parse_args()
-    if flags.steps < 5 * TURN or flags.steps % TURN:
-        parser.error(f"--steps must be a multiple of {TURN}, from {5 * TURN}, got {flags.steps}")
+    if flags.pairs < 1:
+        parser.error(f"--pairs must be at least 1, got {flags.pairs}")
     if flags.json and not flags.json.parent.is_dir():
         parser.error(f"--json must be in a directory that exists, got {flags.json}")
 
-    corpus, turns = Corpus(read_text(flags.files)), flags.steps // TURN
-    runs = {
-        key: Run(corpus, *key, flags.steps, flags.device)
-        for key in itertools.product(FORMS, WORKERS)
-    }
-    heats = tokens_per_s(runs, turns // 5)
-    best = [max(((form, n) for n in WORKERS), key=heats.get) for form in FORMS]
-    speeds = tokens_per_s({key: runs[key] for key in best}, turns - turns // 5)
-    for run in runs.values():
-        run.steps.close()
+    speeds = heats(Corpus(read_text(flags.files)), flags.device)
+    harness.header("In turns, in one process", *(f"`--workers {n}`" for n in WORKERS))
+    for form in FORMS:
+        harness.row(form, *(f"{speeds[form, n]:,.0f}" for n in WORKERS))
+    best = max(WORKERS, key=lambda n: speeds["stock", n])
 
-    columns = [f"`--workers {n}`" for n in WORKERS]
-    harness.header("Form", *columns, "Its best, to the end", "Validation loss")
-    results = {}
-    for form, workers in best:
-        trainer, speed = runs[form, workers].trainer, speeds[form, workers]
-        loss = trainer.validate()
-        results[form] = {"tokens_per_s": speed, "validation_loss": loss, "losses": trainer.losses}
-        cells = (f"{value:,.0f}" for value in (*(heats[form, n] for n in WORKERS), speed))
-        harness.row(form, *cells, f"{loss:.4f}")
-    ours, stock = results.values()
-    ratio = ours["tokens_per_s"] / stock["tokens_per_s"]
-    gap = abs(ours["validation_loss"] / stock["validation_loss"] - 1)
-    print(f"\nOurs is {ratio:.2f}x stock. The validation losses differ by {gap:.2%}.")
+    shared = *flags.files, f"--steps={flags.steps}", f"--device={flags.device}"
+    own = {"ours": (), "stock": ("--stock", f"--workers={best}")}
+    harness.header("Pair of commands", "`train`", f"`train --stock --workers {best}`", "Ratio")
+    pairs = {}
+    for number in range(1, flags.pairs + 1):
+        pair = {form: command(*shared, *own[form]) for form in FORMS[:: 1 if number % 2 else -1]}
+        ours, stock = (pair[form]["tokens_per_s"] for form in FORMS)
+        pairs[ours / stock] = pair
+        harness.row(number, f"{ours:,.0f}", f"{stock:,.0f}", f"{ours / stock:.2f}x")
+
+    middle = pairs[statistics.median_low(pairs)]
+    ours, stock = (middle[form]["validation_loss"] for form in FORMS)
+    print(f"\nThe median ratio is {statistics.median(pairs):.2f}x.", end=" ")
+    print(
+        f"The validation losses, {ours:.4f} and {stock:.4f}, differ by {abs(ours / stock - 1):.2%}."
+    )
     if flags.json:
-        flags.json.write_text(json.dumps(results) + "\n")
+        flags.json.write_text(json.dumps(middle) + "\n")
 
 
 if __name__ == "__main__":

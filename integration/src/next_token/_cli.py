@@ -52,7 +52,10 @@ def train(
             show_default="0, or 2 with --ray",
         ),
     ] = None,
-    workers: Annotated[int, typer.Option(min=0, max=64, help="Loader processes.")] = 2,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, max=64, help="Loader processes.", show_default="1 if a core is idle"),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Keep a checkpoint and a plot here.", readable=False),
@@ -71,7 +74,6 @@ def train(
     settings = Settings(steps=steps, seed=seed, stock=stock, trainers=trainers)
     options = Options(
         shards=(2 if ray else 0) if shards is None else shards,
-        workers=workers,
         device=device,
         ray=ray,
         out=out,
@@ -84,6 +86,10 @@ def train(
         from next_token._data.corpus import Corpus
         from next_token._run import train as run
         from next_token._saving.checkpoint import RunDirectory
+        from next_token._training.machine import default_workers
+
+        workers = default_workers(device, ray=ray) if workers is None else workers
+        options = dataclasses.replace(options, workers=workers)
 
         def on_resume(step: int) -> None:
             what = "is already finished" if step == steps else "resumes"

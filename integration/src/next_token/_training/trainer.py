@@ -17,6 +17,7 @@ from next_token._data.corpus import Corpus, TrainingBatches
 from next_token._model.network import ROW_LEARNING_RATE, Model, dropout_mask
 from next_token._model.stock import IndexedCorpus, StockModel
 from next_token._saving.checkpoint import Checkpoint, Identity, RunDirectory
+from next_token._training.machine import keep_freed_memory
 
 _LEARNING_RATE = 8e-3
 _MAX_GRAD_NORM = 1.0
@@ -64,6 +65,7 @@ class Trainer:
             self._corpus, remaining, settings.seed, self._rank, settings.trainers
         )
         self.model.train()
+        keep_freed_memory()
         started = time.perf_counter()
         for ids, targets in self._loader(batches, workers):
             self.losses.append(self._step(ids.to(self._device), targets.to(self._device)))

@@ -104,6 +104,7 @@ class Programs:
             returned = ModelSandbox(guards, graph).call(layer, method, *_refill(call, symbols))
             made = Trace(graph, returned, given)
             require(not (self._inside_forward and made.returns_views), "it returns a view")
+            require(not (self._inside_forward and made.is_one_layer), "it has only one layer")
             trace = made
         except Untraceable as error:
             obstacle = str(error)

@@ -21,7 +21,8 @@ from parallel_nets._storage.selection import Members
 Assemble: TypeAlias = Callable[[Sequence[Tensor]], Any]  # from the outputs to a call's result
 # Beyond this a weight outgrows the cache, and torch's products, which all threads share, are level.
 _LARGEST_WEIGHT = 1 << 19
-# Such a layer spends its time reading its input, which one product for all members does once.
+# Such a layer spends its time reading its input, which one product for all members does once. So
+# does any narrow layer that is the whole model.
 _NARROW, _DEEP = 32, 2048
 
 
@@ -35,7 +36,9 @@ class Trace:
         nodes = [value.node(any_width=True) for value in values]
         weights = [node.weight for node in graph.nodes if node.kind is Kind.LINEAR and node.weight]
         computed = [node for node in graph.nodes if node.operands]
-        require(weights and len(computed) > 1 and nodes, "it has only one layer")
+        self.is_one_layer = len(computed) <= 1
+        is_wide = all(weight.shape[0] >= _NARROW for weight in weights)
+        require(weights and nodes and (is_wide or not self.is_one_layer), "it has only one layer")
         require(
             all(x.tensor[0].numel() <= _LARGEST_WEIGHT for x in weights), "a layer is too large"
         )
