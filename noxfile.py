@@ -9,6 +9,7 @@ from pathlib import Path
 import nox
 
 PACKAGES = ["spec-core", "parallel-nets", "lstm-ops", "param-store", "fastloader"]
+SUITES = [*PACKAGES, "integration"]
 MEMBERS = [*(f"packages/{name}" for name in PACKAGES), "integration"]
 RAY_MEMBERS = ["packages/param-store", "integration"]
 MEMBERS_WITH_RAY = [f"./{member}[ray]" if member in RAY_MEMBERS else member for member in MEMBERS]
@@ -24,9 +25,7 @@ ENV = {
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "types", *PACKAGES, "integration"]
-
-each_package = nox.parametrize("name", PACKAGES, ids=PACKAGES)
+nox.options.sessions = ["lint", "types", *SUITES, "manual"]
 
 
 def install(session: nox.Session, members: list[str], groups: list[str], *more: str) -> None:
@@ -51,15 +50,13 @@ def pytest(session: nox.Session, *args: str, under: str | None = None, **env: st
     session.run(*command, env=ENV | env, external=bool(under))
 
 
-def test_package(session: nox.Session, name: str, *install_options: str) -> None:
-    member = f"packages/{name}"
-    install(session, sorted({"packages/spec-core", member}), [test_group(member)], *install_options)
-    pytest(session, f"{member}/tests")
-
-
-def test_integration(session: nox.Session, *install_options: str) -> None:
-    install(session, MEMBERS, [test_group("integration")], *install_options)
-    pytest(session, "integration/tests")
+def test_member(session: nox.Session, name: str, *install_options: str, only: str = "") -> None:
+    """A package's tests, with no sibling installed but spec-core; or those of "integration"."""
+    member = name if name == "integration" else f"packages/{name}"
+    members = MEMBERS if name == "integration" else sorted({"packages/spec-core", member})
+    install(session, members, [test_group(member)], *install_options)
+    markers = ["-m", f"{only} and not cuda and not ray"] if only else []
+    pytest(session, f"{member}/tests", *markers)
 
 
 def test_with_libraries(session: nox.Session, *packages: str) -> None:
@@ -93,22 +90,23 @@ def types(session: nox.Session) -> None:
     session.run("mypy", *(f"{member}/src" for member in MEMBERS))
 
 
-def add_package_session(name: str) -> None:
+def add_quick_session(name: str) -> None:
     def run(session: nox.Session) -> None:
-        test_package(session, name)
+        test_member(session, name, only="not slow")
 
-    run.__doc__ = f"The tests of {name}, with no sibling installed but spec-core."
+    run.__doc__ = f"The tests of {name}, but for the slow ones."
     nox.session(name=name)(run)
 
 
-for package in PACKAGES:
-    add_package_session(package)
+for suite in SUITES:
+    add_quick_session(suite)
 
 
 @nox.session
-def integration(session: nox.Session) -> None:
-    """The language model on all four packages, and the tests across packages."""
-    test_integration(session)
+@nox.parametrize("name", SUITES[1:], ids=SUITES[1:])  # spec-core has none
+def slow(session: nox.Session, name: str) -> None:
+    """The tests that take seconds each: many processes, compilers, and long generated series."""
+    test_member(session, name, only="slow")
 
 
 @nox.session
@@ -168,20 +166,17 @@ def arm64(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHONS)
-@each_package
+@nox.parametrize("name", PACKAGES, ids=PACKAGES)
 def python(session: nox.Session, name: str) -> None:
     """A package's tests on one Python."""
-    test_package(session, name)
+    test_member(session, name)
 
 
 @nox.session(python=PYTHONS[0], reuse_venv=False)  # what is installed would not be downgraded
-@nox.parametrize("name", [*PACKAGES, "integration"], ids=[*PACKAGES, "integration"])
+@nox.parametrize("name", SUITES, ids=SUITES)
 def lowest(session: nox.Session, name: str) -> None:
     """The tests at the lowest declared version of every direct dependency."""
-    if name == "integration":
-        test_integration(session, "--resolution=lowest-direct")
-    else:
-        test_package(session, name, "--resolution=lowest-direct")
+    test_member(session, name, "--resolution=lowest-direct")
 
 
 @nox.session

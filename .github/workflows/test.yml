@@ -18,7 +18,7 @@ jobs:
       fail-fast: false
       matrix:
         sessions:
-          - lint types integration
+          - lint types manual integration 'slow(integration)'
           - python-3.11
           - python-3.12
           - python-3.13

@@ -47,6 +47,7 @@ def test_a_step_that_fails_or_overruns_is_reported():
     assert (failed["status"], failed["output"]) == ("failed", "the cause\n")
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so(tmp_path):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, SCRIPT], cwd=tmp_path, env=env, capture_output=True)
@@ -94,6 +95,7 @@ def test_wheels_supply_what_is_missing(steps, tmp_path):
     assert steps.imports(needed)["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_packages_that_are_not_installed_are_copied_and_run_without_native_code(
     steps, monkeypatch, tmp_path
 ):
@@ -120,6 +122,7 @@ def test_a_build_that_fails_is_a_failed_step(steps, tmp_path):
     assert steps.build("nothing", tmp_path)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_run_and_leaves_a_report(tmp_path):
     report = tmp_path / "gpu.json"
     command = [sys.executable, SCRIPT, "--rehearse", "--json", report]

@@ -122,6 +122,7 @@ def test_a_stack_makes_a_call_for_each_layer_and_direction(kernel_calls):
 
 
 @pytest.mark.parametrize("length", [-1, T + 1])
+@pytest.mark.slow
 def test_a_length_out_of_range_is_refused(length):
     ensemble, _ = build(CORES["LSTM"])
     with pytest.raises(ValueError, match="lengths must be within"):
@@ -144,6 +145,7 @@ def test_packed_sequences(core):
 
 
 @each_core
+@pytest.mark.slow
 def test_a_gradient_penalty(core):
     (ensemble, models), x = build(core), torch.randn(T, B, 3, requires_grad=True)
     for results in (ensemble(x), stacked([model(x) for model in models])):

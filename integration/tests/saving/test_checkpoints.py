@@ -49,6 +49,7 @@ def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_run_leaves_a_checkpoint_and_a_plot(finished):
     out, report = finished
     (folder,) = out.glob("step-8-*")
@@ -61,6 +62,7 @@ def test_a_run_leaves_a_checkpoint_and_a_plot(finished):
     assert matplotlib.image.imread(out / "loss.png")[..., :3].std() > 0
 
 
+@pytest.mark.slow
 def test_sample_goes_on_from_the_prompt(finished):
     out, report = finished
     assert invoke("sample", out).stdout == report["sample"] + "\n"
@@ -69,6 +71,7 @@ def test_sample_goes_on_from_the_prompt(finished):
         assert result.stdout == f"{prompt}{sequel}\n"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_says_where_it_was(out, text, tmp_path):
     said = invoke("train", text, *RUN, "--out", out, "--resume").stderr
     assert f"the run in {out} is already finished after step 8 of 8" in said
@@ -84,6 +87,7 @@ def test_a_resumed_run_says_where_it_was(out, text, tmp_path):
     assert "resumes after step 3 of 8" in said
 
 
+@pytest.mark.slow
 def test_sample_reads_a_stock_run(finished, text, tmp_path):
     result = invoke("train", text, *RUN, "--out", tmp_path, "--stock", "--resume")
     assert "nothing to resume" in result.stderr
@@ -93,6 +97,7 @@ def test_sample_reads_a_stock_run(finished, text, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["run", "stock-run"])
+@pytest.mark.slow
 def test_a_version_1_checkpoint_resumes(tmp_path, name):
     out = shutil.copytree(VERSION_1.with_name(name), tmp_path / "run")
     settings = dataclasses.replace(VERSION_1_SETTINGS, stock=name == "stock-run")

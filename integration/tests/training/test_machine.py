@@ -47,6 +47,7 @@ def test_the_command_says_what_it_chose(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it sets glibc's allocator")
+@pytest.mark.slow
 def test_a_step_does_not_fault_its_tensors_in_again():
     # With this, glibc returns every large block at once, as it otherwise does in some runs.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}

@@ -30,6 +30,7 @@ def outcome(result):
     return {name: value for name, value in fields.items() if name != "tokens_per_s"}
 
 
+@pytest.mark.slow
 def test_signals_to_the_whole_job_lose_nothing(tmp_path):
     text, out = tmp_path / "mein Tëxt.txt", tmp_path / "der Läuf"
     text.write_bytes(TEXT)
@@ -59,6 +60,7 @@ def test_signals_to_the_whole_job_lose_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.slow
 def test_a_signal_in_mid_step_waits_for_the_end_of_the_step(tmp_path, monkeypatch, stock):
     corpus, settings = Corpus(TEXT), dataclasses.replace(SMALL, stock=stock)
     expected = train(corpus, settings, Options())
@@ -93,6 +95,7 @@ def test_a_second_request_ends_the_process_at_once():
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, b"alive\n", b"")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_any_save_can_be_resumed(tmp_path, monkeypatch):
     """The directory is copied, as a kill would leave it, before each call that changes it."""
     corpus, out, copies = Corpus(TEXT), tmp_path / "run", []

@@ -30,6 +30,7 @@ def alone():
     return report_of(*RUN, "--workers", 0)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_on_the_native_kernel(corpus, alone):
     assert alone["lstm_backend"] != "reference"
     assert param_store.backend() != "reference"
@@ -40,6 +41,7 @@ def test_the_loss_falls_on_the_native_kernel(corpus, alone):
     assert alone["validation_loss"] < without_context - 0.2
 
 
+@pytest.mark.slow
 def test_the_command_with_shards_and_workers(alone):
     with job(*RUN, "--shards", 2, "--workers", 2, "--json") as process:
         stdout, stderr = process.communicate()
@@ -61,6 +63,7 @@ def test_the_command_with_shards_and_workers(alone):
         assert line in stdout
 
 
+@pytest.mark.slow
 def test_stock_parts_follow_the_same_curve(alone):
     stock = report_of(*RUN, "--stock", "--workers", 0)
     assert stock["lstm_backend"] == "torch"

@@ -48,6 +48,7 @@ def history(kind, source, order, stop, options):
 
 
 @pytest.mark.parametrize(("workers", "examples"), [(st.just(0), 100), (st.integers(1, 3), 16)])
+@pytest.mark.slow
 def test_batches_and_draws_equal_torchs(workers, examples):
     @settings(max_examples=examples)
     @given(st.data())

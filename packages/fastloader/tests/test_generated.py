@@ -67,6 +67,7 @@ def one_pass(loader):
 
 
 @pytest.mark.parametrize("number", range(144))
+@pytest.mark.slow
 def test_batches_and_draws_equal_torchs(number):
     program, twin = Program(number), None
     if program.role == "sampler" and program.size and issubclass(program.form, BREAK_TORCH):
@@ -98,6 +99,7 @@ def test_with_a_seed_every_form_gives_a_generators_batches(number):
 
 
 @pytest.mark.parametrize("number", [*range(144), 213, 564, 600])
+@pytest.mark.slow
 def test_a_restarted_program_finishes_its_epoch_and_has_a_whole_next_one(number):
     program = Program(number, resumed=True)
     options = {"seed": program.seed, "noisy": program.seed is not None}

@@ -71,6 +71,7 @@ def train(passes):
 @pytest.mark.parametrize("custom", [False, True])
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("prebatched", [False, True])
+@pytest.mark.slow
 def test_matrix(prebatched, persistent, custom, shared, workers):
     dataset, size = (Batches(), None) if prebatched else (Samples(), BATCH)
     loader = DataLoader(

@@ -24,6 +24,7 @@ def test_shared_list_reads_like_a_list():
         SharedList([0, threading.Lock()])
 
 
+@pytest.mark.slow
 def test_shared_list_keeps_a_workers_private_memory_flat():
     def private_kb(_):
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()

@@ -83,6 +83,7 @@ def numbers(batches):
     return [n for batch in batches for n in batch["n"].tolist()]
 
 
+@pytest.mark.slow
 def test_datasets_are_read_once(table):
     assert numbers(DataLoader(table, 5, num_workers=2)) == list(range(24))
     stream = table.to_iterable_dataset(num_shards=4)
@@ -184,6 +185,7 @@ def test_a_prepared_loaders_stored_state_resumes():
         prepared.load_state_dict(state | {"prepared": [0, -1, 2, False]})
 
 
+@pytest.mark.slow
 def test_accelerate_resumes_on_two_processes(tmp_path):
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}

@@ -117,6 +117,7 @@ def test_everything_that_a_program_holds_stays(kernel_calls):
     assert list(map(type, model.modules())) == list(map(type, stock.modules()))
 
 
+@pytest.mark.slow
 def test_a_state_loads_without_us(tmp_path):
     torch.save(accelerate(nn.GRU(3, 4)).state_dict(), tmp_path / "state.pt")
     program = f"""

@@ -25,6 +25,7 @@ def twins(*args, **kwargs):
 @pytest.mark.interpret_every(19)
 @pytest.mark.parametrize("form", ["batched", "unbatched", "strided", "packed", "sorted"])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_every_argument_and_input_form(backend, seed, form):
     draw = random.Random(seed)
     layers, both, proj, first = (draw.choice(c) for c in ([1, 3], [0, 1], [0, 4], [False, True]))
@@ -76,6 +77,7 @@ def test_the_rest_of_the_interface():
         LSTM(3, 4, dropout=0.5)
 
 
+@pytest.mark.slow
 def test_lengths_equal_packing_and_hide_the_padding(backend):
     ours, theirs = twins(3, 20, 2, bidirectional=True)
     lengths = torch.tensor([2, 7, 1, 5, 7, 3, 4, 4, 6])
@@ -94,6 +96,7 @@ def test_lengths_equal_packing_and_hide_the_padding(backend):
 @pytest.mark.interpret_every(3)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 @pytest.mark.parametrize("where", ["x", "c0", "h0", "bias", "weight"])
+@pytest.mark.slow
 def test_nan_and_infinity_propagate_as_in_torch(backend, where, value):
     ours, _ = twins(3, 5)
     x, h0, c0 = torch.randn(4, 2, 3), torch.randn(1, 2, 5), torch.randn(1, 2, 5)

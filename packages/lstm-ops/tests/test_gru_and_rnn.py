@@ -34,6 +34,7 @@ def twins(kind, *args, **kwargs):
 @pytest.mark.parametrize("form", ["batched", "unbatched", "packed"])
 @pytest.mark.parametrize("seed", range(6))
 @each_kind
+@pytest.mark.slow
 def test_every_argument_and_input_form(backend, kind, seed, form):
     draw = random.Random(seed)
     layers, both, first = (draw.choice(c) for c in ([1, 3], [False, True], [False, True]))
@@ -140,6 +141,7 @@ def test_second_derivatives_and_transforms(engine, kind):
 
 @pytest.mark.interpret_every(3)
 @each_kind
+@pytest.mark.slow
 def test_compile_and_export_serve_any_size(engine, kind):
     torch.compiler.reset()
     ours, theirs = twins(kind, 3, 4, 2, bidirectional=True)

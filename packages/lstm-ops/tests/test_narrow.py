@@ -61,6 +61,7 @@ def test_the_cpus_own_instructions_pass_their_check():
 
 @each_dtype
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_the_kernels_equal_the_twin_and_stay_near_float32(native, dots, dtype, seed):
     draw = random.Random(seed)
     inputs, units = draw.choice([3, 18, 47]), draw.choice([5, 33, 170])
@@ -93,6 +94,7 @@ def test_a_row_is_scaled_alone(backend, dtype, value):
     assert value == torch.inf or y[1:, 0].isnan().all()
 
 
+@pytest.mark.slow
 def test_int8_keeps_what_a_trained_model_learnt():
     """It adds up the marked inputs of a sequence. One narrow feature has a large scale."""
     model, head = LSTM(2, 48, 2), nn.Linear(48, 1)
@@ -222,6 +224,7 @@ def test_bad_dtypes():
 @pytest.mark.parametrize(
     "shape", [(1, 3, 1, 2), (7, 5, 35, 33), (5, 9, 1100, 165), (45, 31, 20, 40), (2, 700, 9, 70)]
 )
+@pytest.mark.slow
 def test_both_passes_with_bfloat16_products(native, dots, kind, shape):
     p, options = random_problem(sum(shape), *shape, 0.3, kind)
     p = p._replace(gate_norm=None, cell_norm=None)

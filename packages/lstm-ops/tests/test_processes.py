@@ -42,6 +42,7 @@ def test_denormals_are_flushed_on_every_thread_and_only_inside(native, units):
     assert (torch.full((1 << 18,), 1e-39) * 2).view(torch.int32).all()  # on both of torch's threads
 
 
+@pytest.mark.slow
 def test_forks_and_the_shared_openmp_runtime():
     """A child's copy of the thread pool would hang, whenever the package was imported."""
     output = run_python(
@@ -101,6 +102,7 @@ def test_fewer_threads_than_were_asked_for():
     assert run_python(source, OMP_THREAD_LIMIT="1") == ["True"]
 
 
+@pytest.mark.slow
 def test_without_the_kernel_the_twin_runs_and_warns_once():
     source = """
         import sys, warnings, torch
@@ -117,6 +119,7 @@ def test_without_the_kernel_the_twin_runs_and_warns_once():
     assert run_python(source) == ["reference", "True", "1", "True"]
 
 
+@pytest.mark.slow
 def test_ddp_averages_gradients_over_two_processes(tmp_path):
     source = f"""
         import os, torch, lstm_ops, warnings

@@ -199,6 +199,7 @@ class Caller(nn.Module):
 
 
 @pytest.mark.parametrize("tool", ["compile", "export", "strict export"])
+@pytest.mark.slow
 def test_a_call_is_compiled_and_exported(tool):
     caller, x = Caller(build()[0].eval()), randn(6, 4).detach()
     if tool == "compile":

@@ -78,6 +78,7 @@ def assert_stacked(stacked, lone):
 @both_paths
 @pytest.mark.parametrize("rows", [(5,), (3,), (1,), (), (2, 5)], ids=str)
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_a_returned_distribution_is_the_members_stacked(name, rows, looped):
     ensemble, models = build(ALL[name], looped)
     x = randn(*rows, 4)

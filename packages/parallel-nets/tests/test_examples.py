@@ -30,6 +30,7 @@ def test_the_deep_ensemble_fits_and_plots(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")  # so that nothing loops
+@pytest.mark.slow
 def test_every_seed_of_ppo_learns_and_is_plotted(tmp_path):
     picture = tmp_path / "curves.png"
     curves = run("ppo_seeds", "--rounds", "15", "--plot", str(picture))
@@ -40,6 +41,7 @@ def test_every_seed_of_ppo_learns_and_is_plotted(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs(tmp_path):
     script, results = Path(__file__).parents[1] / "benchmarks" / "gpu.py", tmp_path / "gpu.json"
     options = ["--device", "cpu", "--quick", "--json", results]

@@ -91,6 +91,7 @@ class Twins:
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_each_kind_of_forward(name):
     twins = Twins([(), ([name],), ()])
     for action in ("shared", *CALLS, "select", "member"):
@@ -99,6 +100,7 @@ def test_each_kind_of_forward(name):
 
 @pytest.mark.parametrize("first", ["shared", "subset"])
 @pytest.mark.parametrize("kind", STATES)
+@pytest.mark.slow
 def test_each_kind_of_state(kind, first):
     twins = Twins([((), kind, ["dict"]), (["branch"],)])
     for action in (first, "shared", "eval", *(["set_member"] if kind in UNCOPYABLE else EDITS)):
@@ -133,6 +135,7 @@ def generate(seed):
 
 
 @pytest.mark.parametrize("seed", range(100))
+@pytest.mark.slow
 def test_generated_models(seed):
     recipe, actions = generate(seed)
     twins = Twins(recipe, seed)

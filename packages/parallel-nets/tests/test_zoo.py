@@ -41,6 +41,7 @@ def exercise(ensemble, models, shapes, batch, per_member):
 @pytest.mark.parametrize("per_member", [False, True])
 @pytest.mark.parametrize(("n", "batch"), [(3, 3), (2, 20), (1, 2)])
 @pytest.mark.parametrize("name", zoo.BATCHED)
+@pytest.mark.slow
 def test_batched(name, n, batch, per_member):
     factory, shapes = zoo.BATCHED[name]
     ensemble, models = build(factory, n)

@@ -19,6 +19,7 @@ def test_the_recommender_learns(local):
     assert len(local.table("item")) == 500
 
 
+@pytest.mark.slow
 def test_torchrun_trainers_on_served_shards_equal_one_trainer(local, serve):
     addresses = [serve("--shard", shard, "--num-shards", 2).address for shard in range(2)]
     with socket.create_server(("127.0.0.1", 0)) as probe:

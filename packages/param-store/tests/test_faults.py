@@ -149,6 +149,7 @@ def quick(monkeypatch):
 
 @pytest.mark.parametrize("error", FAULTS)
 @pytest.mark.parametrize("name", [*CHANGES, "load", "save"])
+@pytest.mark.slow
 def test_in_process(local, tmp_path, name, error):
     def check():
         assert local._client.transport._handler._staged is None
@@ -164,6 +165,7 @@ def test_in_process(local, tmp_path, name, error):
 
 
 @pytest.mark.parametrize("name", CHANGES[:3])
+@pytest.mark.slow
 def test_on_the_plain_kernels(use_backend, tmp_path, name):
     use_backend("reference")
     with ps.connect() as store:
@@ -171,6 +173,7 @@ def test_on_the_plain_kernels(use_backend, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["push", "restore", "checkpoint"])
+@pytest.mark.slow
 def test_a_durable_shard_recovers_what_it_held(local, tmp_path, name):
     def check():
         if name == "checkpoint":
@@ -204,6 +207,7 @@ def test_a_durable_shard_recovers_what_it_held(local, tmp_path, name):
         ("save", KeyboardInterrupt, 23),
     ],
 )
+@pytest.mark.slow
 def test_the_client_of_three_shards(remote, tmp_path, name, error, stride):
     Pair(remote, tmp_path, SHARDED).torment(name, error, stride=stride)
 

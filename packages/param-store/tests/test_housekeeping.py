@@ -236,6 +236,7 @@ def test_clients_that_configure_at_once_all_have_their_way(remote, new_client):
                 assert [shard["tables"]["t"]["settings"][name] for name in names] == [n] * 3
 
 
+@pytest.mark.slow
 def test_half_a_configure_is_completed_by_attaching(remote, new_client, monkeypatch, tmp_path):
     train(remote.table("t", 2))
     remote.save(tmp_path)
@@ -361,6 +362,7 @@ def test_a_repeated_request_undoes_nothing(remote, new_client, local, saved, mon
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("name", ["delete", "configure", "drop", "load"])
+@pytest.mark.slow
 def test_a_change_that_raises_at_any_line_is_whole_or_absent(saved, name, error):
     def attempt(n):
         with ps.connect() as store:

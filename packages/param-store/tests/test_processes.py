@@ -90,6 +90,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_forking_loader_workers_is_safe_and_silent():
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
     # Python 3.12 and later warn of any fork beside a thread.
@@ -110,6 +111,7 @@ def test_shards_end_quietly_with_their_owner(number):
         assert owner.communicate(timeout=60) == (b"", b"")
 
 
+@pytest.mark.slow
 def test_two_trainers_equal_one_with_the_doubled_batch(remote, cluster, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     environment["OMP_NUM_THREADS"] = "1"

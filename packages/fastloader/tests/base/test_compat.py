@@ -30,6 +30,7 @@ def run(kind, dataset, **options):
     return epochs(kind(dataset, 2, **options), 2)
 
 
+@pytest.mark.slow
 def test_importing_needs_none_of_them():
     script = (
         "import sys, torch.utils.data as data\n"
@@ -45,6 +46,7 @@ def test_importing_needs_none_of_them():
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", COLLATE)
+@pytest.mark.slow
 def test_collation_is_left_to_torch(name, workers, monkeypatch):
     want = run(torch.utils.data.DataLoader, Noisy(5), num_workers=workers)
     remove(monkeypatch, "collate", name)

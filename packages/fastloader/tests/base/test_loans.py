@@ -112,6 +112,7 @@ class Polled(queue.Queue):
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("kind", [queue.Queue, lambda: queue.Queue(1), queue.SimpleQueue, Polled])
+@pytest.mark.slow
 def test_a_stream_that_waits_for_another_threads_loader_lets_it_go_first(kind, depth):
     def load(kind):
         loader = DataLoader(Calls(40, slow), 2, seed=0)

@@ -66,6 +66,7 @@ SAMPLES = st.recursive(
 
 @settings(max_examples=400)
 @given(SAMPLES, st.integers(1, 3))
+@pytest.mark.slow
 def test_collation_equals_torchs(make, size):
     samples, packer = [make(i) for i in range(size)], Packer(None)
     want = outcome(lambda: default_collate(samples))

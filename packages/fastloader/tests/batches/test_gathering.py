@@ -110,6 +110,7 @@ def random_dataset(rng, length, form, depth):
     return StackDataset(*(random_dataset(rng, length, each, depth) for each in form))
 
 
+@pytest.mark.slow
 def test_any_nesting_of_torchs_datasets(loads):
     for seed in range(150):
         rng = random.Random(seed)
@@ -140,6 +141,7 @@ DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)},
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf support", "ignore:.*omplex.*experimental")
 @pytest.mark.parametrize("shape", [(), (3,), (0,)])
+@pytest.mark.slow
 def test_every_dtype_keeps_its_bits(shape):
     for dtype in DTYPES:
         if "qint" in str(dtype) or "quint" in str(dtype):
@@ -193,6 +195,7 @@ def test_odd_sources(name):
 
 
 @pytest.mark.parametrize("shape", [(700,), (3, 120, 120), (40009,)])
+@pytest.mark.slow
 def test_large_batches_are_right_and_stay_the_callers(shape, loads):
     torch.set_num_threads(2)
     x = table(1_500_000 // int(np.prod(shape)), *shape)
@@ -279,6 +282,7 @@ def test_gradients_are_torchs_to_the_bit(size, replacement, loads):
     assert not loads
 
 
+@pytest.mark.slow
 def test_a_tensor_on_another_device_is_gathered_there(loads):
     dataset = TensorDataset(torch.empty(40, 3, device="meta"), torch.arange(40))
     for each in (dataset, dataset + dataset):
@@ -369,6 +373,7 @@ def test_workers_gather_too(options, monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.slow
 def test_seeding_and_resuming_give_what_they_give_sample_by_sample(workers, seed):
     def make(kind):
         dataset = Subset(kind(torch.arange(400)), list(range(399, 0, -1)))

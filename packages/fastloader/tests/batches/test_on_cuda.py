@@ -128,6 +128,7 @@ def recorded(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["coo", "csr", "bsc", "nested", "jagged"])
+@pytest.mark.slow
 def test_a_tensor_that_is_not_dense_is_claimed_by_its_parts(name, recorded):
     tensor = unusual()[name]
     staging._claim([tensor], torch.device("cpu"), None)

@@ -17,6 +17,7 @@ from helpers import Calls, assert_same, epochs
 pytestmark = pytest.mark.usefixtures("start_method")
 
 
+@pytest.mark.slow
 def test_other_workers_go_on_while_one_is_held_up():
     reached = multiprocessing.Event()
 

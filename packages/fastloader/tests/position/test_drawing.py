@@ -139,6 +139,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / len
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.slow
 def test_ten_million_rows_take_one_index_of_memory():
     bytes_a_row = float(subprocess.check_output([sys.executable, "-c", MEMORY]))
     assert bytes_a_row < 10

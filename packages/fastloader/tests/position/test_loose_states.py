@@ -125,6 +125,7 @@ def assert_resumes_everywhere(make, cuts=None):
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("form", "source"), LOOSE)
+@pytest.mark.slow
 def test_a_loose_state_resumes_as_an_unbroken_run_goes_on(form, source, shape, seed):
     n, options = SHAPES[shape]
 
@@ -139,6 +140,7 @@ def test_a_loose_state_resumes_as_an_unbroken_run_goes_on(form, source, shape, s
 
 
 @pytest.mark.parametrize(("form", "source"), LOOSE)
+@pytest.mark.slow
 def test_a_loose_state_resumes_with_workers_and_in_long_epochs(form, source):
     def make(n, size, **options):
         return DataLoader(range(n), size, sampler=forms.sized(form, n)(n, source), **options)

@@ -57,6 +57,7 @@ def resume_all(path):
     torch.save({k: [resumed(makers[k](), s, 2) for s in each] for k, each in states.items()}, path)
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_from_every_batch(tmp_path):
     runs = {name: cuts(make(), 3) for name, make in loaders_of_each_kind(0).items()}
     path = tmp_path / "states.pt"

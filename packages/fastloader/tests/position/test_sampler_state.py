@@ -32,6 +32,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize(("seed", "workers"), [(None, 0), (0, 0), (None, 1), (0, 1)])
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.slow
 def test_the_rest_and_the_next_epoch_equal_an_unbroken_runs(name, seed, workers):
     def make(entropy):
         sampler = SAMPLERS[name](entropy)

@@ -28,6 +28,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_any_worker_count_gives_the_same_batches(order):
     want = epochs(DataLoader(Noisy(N), seed=3, **ORDERS[order]()), 3)
     assert all(want)
@@ -76,6 +77,7 @@ def test_iterable_datasets_repeat(workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("order", ["sequential", "shuffled", "list", "weighted", "distributed"])
+@pytest.mark.slow
 def test_the_epoch_can_be_set_until_the_first_batch(order, workers):
     want = epochs(DataLoader(Noisy(N), seed=3, **ORDERS[order]()), 4)
     options = {"num_workers": workers, "persistent_workers": True, **ORDERS[order]()}

@@ -183,6 +183,7 @@ def train(pipe, start_method):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigkill"])
+@pytest.mark.slow
 def test_workers_end_with_their_parent(ending, capfd, start_method):
     near, far = multiprocessing.Pipe()
     parent = multiprocessing.Process(target=train, args=(far, start_method))

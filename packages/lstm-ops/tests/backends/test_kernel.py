@@ -79,6 +79,7 @@ def test_float16_is_close_to_float64(kernel, units, chance):
 @pytest.mark.parametrize(
     ("kind", "chance"), [("LSTM", 0), ("LSTM", 0.5), ("LSTM", 1), ("GRU", 0.5), ("RNN_TANH", 0.5)]
 )
+@pytest.mark.slow
 def test_every_way_of_dividing_the_work(kernel, shape, kind, chance):
     p, options = random_problem(sum(shape), *shape, chance, kind)
     # Among this many values, rounding would put some on the other side of a clip.

@@ -26,6 +26,7 @@ KEEP_GRAPH = "_C._autograd._get_current_graph_task_keep_graph"
 OTHERS = [*FOR_CUDNN, KEEP_GRAPH, "utils._pytree._register_namedtuple"]
 
 
+@pytest.mark.slow
 def test_without_any_one_name_the_package_imports_and_is_right():
     """A child for each name, forked before the package is imported."""
     source = f"""
@@ -59,6 +60,7 @@ def test_without_any_one_name_the_package_imports_and_is_right():
     assert run_python(source) == ["1,False"] * len(NEEDED) + ["0,True"] * len(OTHERS)
 
 
+@pytest.mark.slow
 def test_without_a_needed_name_an_exported_program_says_why_it_cannot_run():
     source = """
         import warnings, torch, lstm_ops

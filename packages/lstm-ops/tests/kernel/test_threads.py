@@ -9,6 +9,7 @@ from support import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads need torch's libgomp")
+@pytest.mark.slow
 def test_the_kernel_brings_no_runtime_and_finds_one_that_is_loaded_later():
     output = run_python(
         f"""
@@ -26,6 +27,7 @@ def test_the_kernel_brings_no_runtime_and_finds_one_that_is_loaded_later():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads need torch's libgomp")
+@pytest.mark.slow
 def test_a_pass_runs_on_the_threads_that_torch_asks_for():
     output = run_python(
         """

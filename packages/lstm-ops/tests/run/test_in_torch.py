@@ -35,6 +35,7 @@ def full_lstm():
 @pytest.mark.interpret_every(2)
 @pytest.mark.parametrize("chance", [1, 0])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.slow
 def test_opcheck(engine, chance, kind):
     cell = KINDS[kind]
     p, options = random_problem(0, 3, 2, 4, 5, chance, kind)
@@ -171,6 +172,7 @@ def test_one_graph_serves_every_length_and_batch(engine):
 
 # Inductor imports deprecated parts of torch.
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is")
+@pytest.mark.slow
 def test_the_default_compiler():
     lstm, x = LSTM(3, 4), torch.randn(5, 2, 3, requires_grad=True)
     state = (torch.randn(1, 2, 4), torch.randn(1, 2, 4))
@@ -179,6 +181,7 @@ def test_the_default_compiler():
 
 
 @pytest.mark.interpret_every(0)
+@pytest.mark.slow
 def test_cells_frozen_layers_and_transforms_compile(engine):
     torch.compiler.reset()
     stack = MultiRNNCell([LSTMBlockCell(4, use_peephole=True, input_size=n) for n in (3, 4)])
@@ -191,6 +194,7 @@ def test_cells_frozen_layers_and_transforms_compile(engine):
     close(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
 
 
+@pytest.mark.slow
 def test_a_compiled_second_derivative(engine):
     lstm, x = LSTM(3, 4), torch.randn(2, 5, 3)
     second = grad(lambda x: grad(lambda x: lstm(x)[0].sum())(x).square().sum())
@@ -263,6 +267,7 @@ def test_higher_derivatives_equal_torchs(engine, loss):
 
 
 @pytest.mark.interpret_every(0)
+@pytest.mark.slow
 def test_vmap_and_per_sample_gradients_compile(engine):
     torch.compiler.reset()
     lstm, xs = LSTM(3, 4), torch.randn(2, 3, 3)

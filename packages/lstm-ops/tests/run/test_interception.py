@@ -132,6 +132,7 @@ def test_a_memory_format_leaves_packed_weights_alone(dtype, memory_format):
     assert all(buffer.is_contiguous() for buffer in frozen.buffers())
 
 
+@pytest.mark.slow
 def test_another_thread_may_give_the_parameters_new_memory():
     source = """
         import concurrent.futures, time, torch, lstm_ops

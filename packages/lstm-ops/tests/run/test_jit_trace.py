@@ -50,6 +50,7 @@ AS_TORCH = {
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("call", AS_TORCH.values(), ids=AS_TORCH)
+@pytest.mark.slow
 def test_a_trace_equals_torch_at_other_sizes_and_trains(backend, call, dtype):
     ours = LSTM(4, 5, 2, bidirectional=True, proj_size=3, dtype=dtype)
     theirs = to_torch(spread_weights(ours))
@@ -115,6 +116,7 @@ def test_a_trace_made_without_gradients_trains_on_one_pass_each_way(kernel_calls
     assert kernel_calls == ["forward", "backward"]
 
 
+@pytest.mark.slow
 def test_tracing_gives_no_tracer_warning():
     source = """
         import warnings, torch, lstm_ops

@@ -53,6 +53,7 @@ def stack():
         (lambda: freeze(nn.RNN(3, 5, bias=False)), lambda rnn, x, lengths: rnn(x), 1),
     ],
 )
+@pytest.mark.slow
 def test_the_standard_node_gives_our_results(make, call, nodes):
     model = Model(spread_weights(make()), call)
     proto = export(model)

@@ -83,6 +83,7 @@ def test_a_network_without_layers_repeats_its_input(n, naive):
 @pytest.mark.parametrize(
     "options", [{}, {"use_fc_bn": True}, {"use_fc_ln": True}, {"activation": torch.sin}]
 )
+@pytest.mark.slow
 def test_batched_and_looped_forms_agree(options, n, batch, per_member):
     network = alf_network(TensorSpec(()), **options).double()
     batched, naive = network.make_parallel(n), NaiveParallelNetwork(network, n)

@@ -134,6 +134,7 @@ def check_results():
 
 
 @pytest.mark.parametrize("path", NAMES)
+@pytest.mark.slow
 def test_eager_calls_take_a_plainer_path(path, without):
     without(path)
     check_results()
@@ -160,6 +161,7 @@ def copy_without(module, name, *rest):
 @pytest.mark.parametrize(
     "path", [*FOR_GRAPHS, "_compile._disable_dynamo", "_subclasses.fake_tensor.is_fake", NAMES[0]]
 )
+@pytest.mark.slow
 def test_compiled_calls_stay_right(path, without, monkeypatch):
     without(path)
     if path in FOR_GRAPHS:  # Dynamo looks these up on the package's behalf, and uses them itself
@@ -174,6 +176,7 @@ def test_compiled_calls_stay_right(path, without, monkeypatch):
     torch.testing.assert_close(routed(x), models[1](x))
 
 
+@pytest.mark.slow
 def test_the_package_imports_with_all_the_names_deleted():
     deletions = "\n".join(f"del torch.{path}" for path in NAMES if path != "Tensor._version")
     code = f"import torch._dynamo\n{deletions}\nimport parallel_nets"

@@ -24,6 +24,7 @@ linears = st.lists(st.tuples(widths, st.booleans(), activations), max_size=3)
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(convs, linears, widths, st.sampled_from([1, 8, 9]), st.booleans(), st.integers(0, 7))
+@pytest.mark.slow
 def test_any_chain(convs, linears, n, batch, per_member, frozen):
     shape = (2, 9, 10) if convs else (2, 3)
 

@@ -28,6 +28,7 @@ def chain(widths, activation, *, bias=True, norm=False):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_random_chains(seed):
     draw = random.Random(seed)
     torch.set_num_threads(draw.choice([1, 2, 3, 5]))

@@ -88,6 +88,7 @@ def run_rank(rank, path):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_lone_models_on_the_mean_gradient(tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     env["PYTHONPATH"] = os.path.dirname(zoo.__file__)

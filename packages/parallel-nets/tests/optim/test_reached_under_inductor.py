@@ -40,6 +40,7 @@ def assert_trains_as_lone_models(ensemble, models, compiled, reference, steps):
 @pytest.mark.parametrize(
     ("groups", "weight"), [([[2, 0]], 1.0), ([[0], [2]], 1.0), ([[2, 0]], -0.0)], ids=str
 )
+@pytest.mark.slow
 def test_members_outside_a_subset_are_not_stepped(inductor, groups, weight):
     models = [nn.Linear(5, 1).double() for _ in range(3)]
     ensemble = Ensemble(models)

@@ -106,6 +106,7 @@ EDITS = {
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.slow
 def test_an_edit_between_calls_is_followed(width, edit, grad):
     ensemble, _, x = warm(width)
     with torch.set_grad_enabled(grad):

@@ -20,6 +20,7 @@ def compiled(module):
 
 
 @pytest.mark.parametrize("name", ["mlp", "critic", "batch_norm", "linked", "gru", "transformer"])
+@pytest.mark.slow
 def test_fullgraph(name):
     factory, shapes = zoo.BATCHED[name]
     ensemble, models = build(factory, 3)
@@ -58,6 +59,7 @@ def test_make_parallel_and_subsets_compile():
 
 # Dynamo reads `.grad` of the tensors that it resumes with, which warns.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.slow
 def test_what_breaks_the_graph_runs_eagerly():
     ensemble, models = build(zoo.wrapped(zoo.Gate), 3)
     call = torch.compile(ensemble, backend="aot_eager")

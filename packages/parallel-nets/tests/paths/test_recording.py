@@ -51,6 +51,7 @@ strictness = pytest.mark.parametrize("strict", [False, True])
 @deprecated
 @recorders
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_recorded_program_serves_any_batch(name, record):
     factory, shapes = zoo.BATCHED[name]
     ensemble, models = build(lambda: factory().eval(), 3)

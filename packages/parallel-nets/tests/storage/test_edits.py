@@ -115,6 +115,7 @@ SOURCES = {
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("subset", [False, True])
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.slow
 def test_a_call_follows_edits_to_an_inner_layer(source, subset, compiles, compiler):
     original = Ensemble([flattening()] * 2)
     original.plan()
@@ -188,6 +189,7 @@ def test_a_rule_outdates_a_chain_and_a_graph(compiler, monkeypatch):
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("name", ["chain", "unused chain"])
+@pytest.mark.slow
 def test_an_ensemble_from_release_0_1_plans_afresh_and_follows_edits(
     name, compiles, compiler, plans
 ):

@@ -152,6 +152,7 @@ def die_during(monkeypatch, job, change):
 @pytest.mark.filterwarnings("ignore:.*will be a full save")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_that_comes_between_two_instants(job, monkeypatch, change, way):
     before = contents.of(job.store)
     between_instants(monkeypatch, job, lambda: CHANGES[change][0](job))
@@ -162,6 +163,7 @@ def test_a_change_that_comes_between_two_instants(job, monkeypatch, change, way)
 @pytest.mark.filterwarnings("ignore:.*will be a full save")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("change", list(CHANGES)[:-1])
+@pytest.mark.slow
 def test_a_change_that_is_half_done_is_waited_for(job, monkeypatch, change, way):
     with half_done(monkeypatch, job, change):
         write(job, way)
@@ -202,6 +204,7 @@ def test_dense_parameters_on_either_side_of_half_a_load(job, monkeypatch):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("change", [*LOADS, "optimizer", "limit"])
+@pytest.mark.slow
 def test_a_change_whose_client_died_replaces_no_save(job, monkeypatch, impatient, change, way):
     write(job, way)
     before = written(job, way)
@@ -218,6 +221,7 @@ def test_a_change_whose_client_died_replaces_no_save(job, monkeypatch, impatient
 @pytest.mark.parametrize("way", ["save", "checkpoint"])
 @pytest.mark.parametrize("remedy", ["drop", "load"])
 @pytest.mark.parametrize("change", ["load a table", "load"])
+@pytest.mark.slow
 def test_other_work_can_be_saved_after_a_dead_load(job, monkeypatch, change, remedy, way):
     die_during(monkeypatch, job, change)
     fill(job.store, "v", 4)
@@ -239,6 +243,7 @@ def test_changes_that_never_end(job, monkeypatch, impatient, way):
 
 
 @pytest.mark.parametrize("change", ["load a table", "load"])
+@pytest.mark.slow
 def test_restarts_neither_hide_half_a_load_nor_invent_one(
     durable_pair, tmp_path, monkeypatch, impatient, change
 ):
@@ -296,6 +301,7 @@ main()
 
 
 @pytest.mark.filterwarnings("ignore:.*will be a full save")
+@pytest.mark.slow
 def test_beside_a_shard_of_release_0_1_and_after_its_upgrade(serve, tmp_path, monkeypatch):
     folders = [tmp_path / str(index) for index in range(2)]
     flags = [[f"--shard={i}", "--num-shards=2", f"--directory={folders[i]}"] for i in range(2)]

@@ -17,6 +17,7 @@ def test_grpc_is_told_to_give_up_and_to_look_names_up_within_the_timeout(cluster
     assert given["grpc.dns_min_time_between_resolutions_ms"] <= 1000
 
 
+@pytest.mark.slow
 def test_a_call_without_a_deadline_notices_a_frozen_shard(serve, tmp_path):
     shard = serve()
     with ps.connect([shard.address], timeout=5) as store:

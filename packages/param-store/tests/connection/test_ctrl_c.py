@@ -32,6 +32,7 @@ store.close()
 
 
 @pytest.mark.parametrize("shards", [0, 3])
+@pytest.mark.slow
 def test_real_signals_which_also_land_inside_grpc(remote, cluster, tmp_path, shards):
     command = [sys.executable, "-c", INTERRUPTED, tmp_path, *cluster.addresses[:shards]]
     subprocess.run(command, check=True)
@@ -75,6 +76,7 @@ store.close()
 
 
 @pytest.mark.parametrize("name", ["push", "push in parts", "save"])
+@pytest.mark.slow
 def test_ctrl_c_at_each_point_inside_grpc_arrives_as_itself(remote, cluster, tmp_path, name):
     command = [sys.executable, "-c", INTERRUPTED_AT_EACH_POINT, name, tmp_path, *cluster.addresses]
     subprocess.run(command, check=True)
@@ -100,6 +102,7 @@ assert table.pull(ids).unique().tolist() == [-table.step] != [0]
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_one_call_does_not_strand_that_of_another_thread(remote, cluster):
     command = [sys.executable, "-c", INTERRUPTED_BESIDE_A_PREFETCH, *cluster.addresses]
     subprocess.run(command, check=True)

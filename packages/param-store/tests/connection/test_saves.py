@@ -208,6 +208,7 @@ store.save(sys.argv[1], wait=False)
 """
 
 
+@pytest.mark.slow
 def test_the_programs_exit_waits_for_a_pending_save(tmp_path):
     subprocess.run([sys.executable, "-c", EXIT, tmp_path], check=True)
     assert len(contents.saved(tmp_path)[1]) == 50
@@ -261,6 +262,7 @@ def test_a_shard_frees_the_instant_of_a_client_that_has_gone(local, monkeypatch)
 
 
 @pytest.mark.parametrize("call", ["state_dict", "save", "save without waiting"])
+@pytest.mark.slow
 def test_a_durable_shard_is_killed_during_a_dump(durable_pair, tmp_path, monkeypatch, call):
     def dump_through_a_kill(shard, *arguments, **options):
         messages = dump(shard, *arguments, **options)

@@ -66,6 +66,7 @@ count = lambda: len(os.listdir("/proc/self/task")) if sys.platform == "linux" el
 """
 
 
+@pytest.mark.slow
 def test_threads_are_torchs_own_and_a_forked_child_does_not_wait_for_them():
     script = """
 import os, numpy as np, torch, param_store as ps
@@ -84,6 +85,7 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", COUNT_THREADS + script], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_a_child_forked_before_the_import_does_not_wait_for_its_parents_threads():
     script = """
 import os, signal, sys, numpy as np, torch

@@ -48,6 +48,7 @@ def test_it_says_what_it_recovers_refuses_and_saves_after_its_address(tmp_path):
         assert re.search(f"param-store shard 0 {pattern}", line)
 
 
+@pytest.mark.slow
 def test_a_stderr_that_nobody_reads_does_not_stall_it(tmp_path):
     folder = tmp_path.joinpath(*["long" * 50] * 4)  # so that 100 lines overfill a pipe
     with shard(f"--directory={folder}", stderr=subprocess.PIPE) as (process, store):

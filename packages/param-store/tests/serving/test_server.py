@@ -145,6 +145,7 @@ def test_a_read_only_client_changes_nothing(remote, cluster, empty_checkpoint):
         assert len(table) == 0
 
 
+@pytest.mark.slow
 def test_a_call_past_the_servers_message_limit_is_one_step(serve):
     ids = torch.arange(1100)
     with ps.connect([serve().address]) as store:

@@ -90,6 +90,7 @@ def test_a_periodic_save_heals_a_latest_that_is_cut_short(serve, tmp_path):
         assert torch.equal(loaded(tmp_path).table("t").pull(IDS), table.pull(IDS))
 
 
+@pytest.mark.slow
 def test_a_save_that_begins_at_exit_is_written(tmp_path):
     program = f"""import atexit, param_store as ps
 store = ps.connect()
@@ -138,6 +139,7 @@ def test_directories_that_a_configure_reached_in_part(serve, tmp_path):
         loaded(folders)
 
 
+@pytest.mark.slow
 def test_a_frozen_saver_does_not_delay_the_last_save(serve, tmp_path):
     shard = serve(f"--directory={tmp_path / 'shard'}")
     with ps.connect([shard.address]) as store:

@@ -31,6 +31,7 @@ def kill(shard):
     shard.wait()
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_nothing(serve, local, tmp_path):
     def start(index, port=0):
         place = [f"--shard={index}", "--num-shards=2", f"--directory={tmp_path / str(index)}"]

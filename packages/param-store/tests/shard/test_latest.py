@@ -145,6 +145,7 @@ def test_without_a_log_changes_during_a_save_count_as_unsaved(local, engine, tmp
 
 
 @pytest.mark.parametrize("full", [False, True])
+@pytest.mark.slow
 def test_a_kill_or_a_failure_at_any_line_of_a_save_loses_nothing(
     local, engine, folder, monkeypatch, full
 ):

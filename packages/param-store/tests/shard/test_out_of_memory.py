@@ -53,6 +53,7 @@ assert table.pull(ids)[:, -1].tolist() == [-3] * 100 + [-2] * 100 + [-1] * (coun
     [(1000, 20_000, 2**20), (1000, 20_000, 48 * 2**20), (1, 900_000, 8 * 2**20)],
     ids=["the first new chunk", "a later chunk", "the index"],
 )
+@pytest.mark.slow
 def test_a_native_table_that_cannot_grow_is_unchanged_and_usable(dim, count, room):
     subprocess.run(
         [sys.executable, "-c", SHORT_OF_MEMORY, *map(str, (dim, count, room))], check=True

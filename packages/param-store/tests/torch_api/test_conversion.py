@@ -238,6 +238,7 @@ EXPORTS = {
 @pytest.mark.parametrize("options", [{}, {"mode": "sum"}])
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("way", EXPORTS)
+@pytest.mark.slow
 def test_every_export_points_to_to_torch_and_then_works(local, way, persistent, options):
     layer = convert(stock_with(**options), local, persistent=persistent)
     model = nn.Sequential(layer, nn.Linear(5, 1))

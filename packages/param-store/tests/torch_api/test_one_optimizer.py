@@ -353,6 +353,7 @@ def to_own_device(model, inputs):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo's, at any break
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")  # as torch 2.11 imports Inductor
+@pytest.mark.slow
 def test_a_compiled_model_clip_and_step_give_torchs_result(local):
     ours, stock = twins(local)
     model = ours[0]

@@ -192,6 +192,7 @@ def two_ranks(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ranks_whose_rows_would_drift_apart_are_told(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(two_ranks, (tmp_path,), nprocs=2)

@@ -65,6 +65,7 @@ for warm in False, True:
 
 
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "MemoryError"])
+@pytest.mark.slow
 def test_the_store_and_the_layer_stay_usable(error):
     subprocess.run([sys.executable, "-", error], input=INTERRUPTED, text=True, check=True)
 
@@ -128,5 +129,6 @@ store._client.prefetch([])
 """
 
 
+@pytest.mark.slow
 def test_python_exits_only_after_the_pull():
     assert subprocess.check_output([sys.executable, "-c", EXITING]) == b"finished\n"

@@ -201,6 +201,7 @@ def on_each_rank(rank, folder, addresses):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_and_stay_equal(remote, cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(on_each_rank, (tmp_path, cluster.addresses), nprocs=2)

@@ -221,6 +221,7 @@ def _rank(rank, addresses, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_load_late_and_under_ddp(remote, cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.save(model_on(steps=3).state_dict(), tmp_path / "state.pt")

@@ -61,6 +61,7 @@ def test_the_mark_of_version_1_is_read(local):
 
 
 @pytest.mark.parametrize("fate", ["closed", "dropped", "killed"])
+@pytest.mark.slow
 def test_the_rest_of_a_model_saves_and_loads_without_its_store(serve, fate):
     earlier = model_on(ps.connect()).state_dict()
     with ps.connect((shard := serve()).address, timeout=600) as store:

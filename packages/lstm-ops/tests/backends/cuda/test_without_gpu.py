@@ -46,6 +46,7 @@ KERNELS, CUDNN = True, False  # under a tracer, only our kernels keep records
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("enabled", [False, True])
 @pytest.mark.parametrize("peephole", [False, True])
+@pytest.mark.slow
 def test_who_takes_a_traced_layer(calls, monkeypatch, peephole, enabled, dtype):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", enabled)
     lstm = LSTM(3, 4, peephole=peephole, device="cuda", dtype=dtype)
@@ -60,6 +61,7 @@ def test_who_takes_a_traced_layer(calls, monkeypatch, peephole, enabled, dtype):
 
 
 @pytest.mark.parametrize(("strict", "peephole"), [(True, False), (True, True), (False, False)])
+@pytest.mark.slow
 def test_a_cuda_layer_is_exported_with_dynamic_steps_and_batch(monkeypatch, strict, peephole):
     monkeypatch.setattr(cudnn, "_supports", lambda dtype, device: True)
     with FakeTensorMode():

@@ -70,6 +70,7 @@ def as_tensors(result):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=label)
+@pytest.mark.slow
 def test_vmap_agrees_with_the_loop(function):
     x, compared, learns, learned = randn(3, 2, 2), 0, False, False
     for arguments in CALLS:

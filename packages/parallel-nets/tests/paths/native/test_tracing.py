@@ -110,10 +110,20 @@ LEFT = {
 
 @pytest.mark.parametrize("rows", [(1,), (5,), (37,), (3, 4)], ids=str)
 @pytest.mark.parametrize("name", TAKEN)
+@pytest.mark.slow
 def test_taken(name, rows):
     x, y = torch.randn(*rows, 6), torch.randn(rows[0], 3, *rows[1:], 6)
     models = shaken(lambda: Parts(TAKEN[name]))
     assert_as_in_float64(models, x.requires_grad_(), PerMember(y.requires_grad_()))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "native"), [((128, 32), True), ((3, 45), True), ((129, 32), False), ((8, 31), False)]
+)
+@pytest.mark.parametrize("rows", [1, 37])
+def test_a_lone_layer_is_taken_if_it_is_wide(sizes, native, rows):
+    x = torch.randn(rows, sizes[0], requires_grad=True)
+    assert_as_in_float64(shaken(lambda: torch.nn.Linear(*sizes)), x, native=native)
 
 
 @pytest.mark.parametrize("name", LEFT)

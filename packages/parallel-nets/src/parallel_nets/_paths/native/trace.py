@@ -21,9 +21,9 @@ from parallel_nets._storage.selection import Members
 Assemble: TypeAlias = Callable[[Sequence[Tensor]], Any]  # from the outputs to a call's result
 # Beyond this a weight outgrows the cache, and torch's products, which all threads share, are level.
 _LARGEST_WEIGHT = 1 << 19
-# Such a layer spends its time reading its input, which one product for all members does once. So
-# does any narrow layer that is the whole model.
+# Such a layer spends its time reading its input, which one product for all members does once.
 _NARROW, _DEEP = 32, 2048
+_FUNNEL = 4  # so does a layer that is the whole model, with more inputs than this for each output
 
 
 class Trace:
@@ -37,12 +37,12 @@ class Trace:
         weights = [node.weight for node in graph.nodes if node.kind is Kind.LINEAR and node.weight]
         computed = [node for node in graph.nodes if node.operands]
         self.is_one_layer = len(computed) <= 1
-        is_wide = all(weight.shape[0] >= _NARROW for weight in weights)
+        sizes = [weight.shape for weight in weights]
+        is_wide = all(out >= max(_NARROW, depth / _FUNNEL) for out, depth in sizes)
         require(weights and nodes and (is_wide or not self.is_one_layer), "it has only one layer")
         require(
             all(x.tensor[0].numel() <= _LARGEST_WEIGHT for x in weights), "a layer is too large"
         )
-        sizes = [weight.shape for weight in weights]
         require(all(out >= _NARROW or depth < _DEEP for out, depth in sizes), "a layer is too lean")
         require(kernel.is_there(), "there is no native kernel")
         self.returns_views = len({id(value) for value in values if value.is_own}) < len(values)
