@@ -50,7 +50,7 @@ def pytest(session: nox.Session, *args: str, under: str | None = None, **env: st
     session.run(*command, env=ENV | env, external=bool(under))
 
 
-def test_member(session: nox.Session, name: str, *install_options: str, only: str = "") -> None:
+def run_suite(session: nox.Session, name: str, *install_options: str, only: str = "") -> None:
     """A package's tests, with no sibling installed but spec-core; or those of "integration"."""
     member = name if name == "integration" else f"packages/{name}"
     members = MEMBERS if name == "integration" else sorted({"packages/spec-core", member})
@@ -59,7 +59,7 @@ def test_member(session: nox.Session, name: str, *install_options: str, only: st
     pytest(session, f"{member}/tests", *markers)
 
 
-def test_with_libraries(session: nox.Session, *packages: str) -> None:
+def run_with_libraries(session: nox.Session, *packages: str) -> None:
     """The tests in the folder of the session's name, and the manual's pages that need the same."""
     folder = f"integration/{session.name}"
     members = [f"packages/{name}" for name in ("spec-core", *packages)]
@@ -92,7 +92,7 @@ def types(session: nox.Session) -> None:
 
 def add_quick_session(name: str) -> None:
     def run(session: nox.Session) -> None:
-        test_member(session, name, only="not slow")
+        run_suite(session, name, only="not slow")
 
     run.__doc__ = f"The tests of {name}, but for the slow ones."
     nox.session(name=name)(run)
@@ -106,7 +106,7 @@ for suite in SUITES:
 @nox.parametrize("name", SUITES[1:], ids=SUITES[1:])  # spec-core has none
 def slow(session: nox.Session, name: str) -> None:
     """The tests that take seconds each: many processes, compilers, and long generated series."""
-    test_member(session, name, only="slow")
+    run_suite(session, name, only="slow")
 
 
 @nox.session
@@ -120,13 +120,13 @@ def manual(session: nox.Session) -> None:
 @nox.session
 def ecosystem(session: nox.Session) -> None:
     """parallel-nets and lstm-ops in the models of other libraries."""
-    test_with_libraries(session, "parallel-nets", "lstm-ops")
+    run_with_libraries(session, "parallel-nets", "lstm-ops")
 
 
 @nox.session
 def trainers(session: nox.Session) -> None:
     """param-store and fastloader under Lightning, Accelerate and transformers' Trainer."""
-    test_with_libraries(session, "param-store", "fastloader")
+    run_with_libraries(session, "param-store", "fastloader")
 
 
 @nox.session
@@ -169,14 +169,14 @@ def arm64(session: nox.Session) -> None:
 @nox.parametrize("name", PACKAGES, ids=PACKAGES)
 def python(session: nox.Session, name: str) -> None:
     """A package's tests on one Python."""
-    test_member(session, name)
+    run_suite(session, name)
 
 
 @nox.session(python=PYTHONS[0], reuse_venv=False)  # what is installed would not be downgraded
 @nox.parametrize("name", SUITES, ids=SUITES)
 def lowest(session: nox.Session, name: str) -> None:
     """The tests at the lowest declared version of every direct dependency."""
-    test_member(session, name, "--resolution=lowest-direct")
+    run_suite(session, name, "--resolution=lowest-direct")
 
 
 @nox.session

@@ -122,7 +122,9 @@ def table(title: str, cases: dict[str, Callable[[], Comparison]]) -> None:
         result = compare()
         if not result.equal:
             raise SystemExit(f"{name}:\n{result}")
-        harness.row(name, *(f"{ratio:.2f}x" for ratio in result.speedups.values()))
+        ratios = [f"{ratio:.2f}x" for ratio in result.speedups.values()]
+        peers = [f" ({row.peer})" * (row.peer != "torch") for row in result._rows]
+        harness.row(name, *map(str.__add__, ratios, peers))
 
 
 def main() -> None:
