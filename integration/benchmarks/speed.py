@@ -2,8 +2,8 @@
 
     python integration/benchmarks/speed.py [FILE...] [--steps N] [--pairs N] [--json PATH]
 
-Ours has its default flags. `--stock` gets its best number of workers, which is found first by
-trainers that take turns in one process, since single commands vary more than those settings do.
+Ours has its default flags. `--stock` runs both with no workers and with the better of one and two,
+which trainers that take turns in one process find first. The setting with the higher median counts.
 """
 
 import argparse
@@ -48,8 +48,8 @@ def advance(steps: Iterator[int]) -> None:
         next(steps)
 
 
-def command(*flags: object) -> dict:
-    arguments = [sys.executable, "-m", "next_token", "train", "--json", *map(str, flags)]
+def command(*words: object) -> dict:
+    arguments = [sys.executable, "-m", "next_token", *map(str, words), "--json"]
     return json.loads(subprocess.check_output(arguments).splitlines()[-1])
 
 
@@ -70,17 +70,23 @@ def main() -> None:
     harness.header("In turns, in one process", *(f"`--workers {n}`" for n in WORKERS))
     for form in FORMS:
         harness.row(form, *(f"{speeds[form, n]:,.0f}" for n in WORKERS))
-    best = max(WORKERS, key=lambda n: speeds["stock", n])
+    settings = 0, max(WORKERS[1:], key=lambda n: speeds["stock", n])
+    peers = [f"train --stock --workers {n}" for n in settings]
 
     shared = *flags.files, f"--steps={flags.steps}", f"--device={flags.device}"
-    own = {"ours": (), "stock": ("--stock", f"--workers={best}")}
-    harness.header("Pair of commands", "`train`", f"`train --stock --workers {best}`", "Ratio")
+    runs: dict[str, list[dict]] = {line: [] for line in (peers[0], "train", peers[1])}
+    for number in range(flags.pairs):
+        for line in list(runs)[:: -1 if number % 2 else 1]:
+            runs[line].append(command(*line.split(), *shared))
+    rates = {line: [run["tokens_per_s"] for run in runs[line]] for line in ("train", *peers)}
+    best = max(peers, key=lambda line: statistics.median(rates[line]))
+
+    harness.header("As commands", *(f"`{line}`" for line in rates), f"Over `{best}`")
     pairs = {}
-    for number in range(1, flags.pairs + 1):
-        pair = {form: command(*shared, *own[form]) for form in FORMS[:: 1 if number % 2 else -1]}
-        ours, stock = (pair[form]["tokens_per_s"] for form in FORMS)
-        pairs[ours / stock] = pair
-        harness.row(number, f"{ours:,.0f}", f"{stock:,.0f}", f"{ours / stock:.2f}x")
+    for number in range(flags.pairs):
+        ratio = rates["train"][number] / rates[best][number]
+        pairs[ratio] = {"ours": runs["train"][number], "stock": runs[best][number]}
+        harness.row(number + 1, *(f"{own[number]:,.0f}" for own in rates.values()), f"{ratio:.2f}x")
 
     middle = pairs[statistics.median_low(pairs)]
     ours, stock = (middle[form]["validation_loss"] for form in FORMS)

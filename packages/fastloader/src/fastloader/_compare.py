@@ -91,7 +91,8 @@ def _check(loader: _Stock[Any], options: dict[str, Any]) -> tuple[int | None, Di
 
 
 def _first_difference(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> Difference:
-    for number, (got, wanted) in enumerate(itertools.zip_longest(ours, theirs, fillvalue={})):
+    missing: dict[str, Any] = {}
+    for number, (got, wanted) in enumerate(itertools.zip_longest(ours, theirs, fillvalue=missing)):
         for path in got | wanted:
             if path not in got.keys() & wanted.keys() or not (
                 difference(got[path], wanted[path], path, exact=True).equal

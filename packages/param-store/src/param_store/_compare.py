@@ -50,7 +50,7 @@ def compare(
         training = _step_difference(ours, theirs, moved)
 
         for layer in moved.values():
-            layer.table.configure(optimizer=dataclasses.replace(optimizer, lr=_STILL))  # type: ignore[call-arg]
+            layer.table.configure(optimizer=dataclasses.replace(optimizer, lr=_STILL))
         ours.optimizers = [StoreOptimizer(ours.holder)]
         peers = {theirs.step_as(optimizer): theirs}
         if any(layer.weight.numel() <= _SMALL_TABLE for layer in theirs.layers.values()):

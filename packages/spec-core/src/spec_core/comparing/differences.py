@@ -103,5 +103,6 @@ def _gap(got: Any, wanted: Any, floor: float) -> float:
         alike = got.dtype == wanted.dtype
         same = alike and np.array_equal(got, wanted, equal_nan=wanted.dtype.kind in "fc")
     else:  # functions, modules and whatever else is equal only to itself are not results
-        same = type(wanted).__eq__ is object.__eq__ or callable(wanted) or got == wanted
+        equality: object = type(wanted).__eq__
+        same = equality is object.__eq__ or callable(wanted) or got == wanted
     return 0 if same else math.inf

@@ -32,8 +32,7 @@ def copy_of(value: _Value) -> _Value:
 @contextmanager
 def aside() -> Iterator[None]:
     """Turns gradients on, and puts torch's generators back afterwards."""
-    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    devices = range(torch.cuda.device_count()) if on_gpu else []
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -82,6 +81,6 @@ def rows(
 
 def seeded(call: Callable[[], _Value]) -> _Value:
     torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(0)
     return call()

@@ -42,6 +42,6 @@ def repeated(call: Callable[[], object]) -> Turn:
 
 
 def now() -> float:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
