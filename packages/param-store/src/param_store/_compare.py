@@ -50,7 +50,7 @@ def compare(
         training = _step_difference(ours, theirs, moved)
 
         for layer in moved.values():
-            layer.table.configure(optimizer=dataclasses.replace(optimizer, lr=_STILL))
+            layer.table.configure(optimizer=dataclasses.replace(optimizer, lr=_STILL))  # type: ignore[call-arg]
         ours.optimizers = [StoreOptimizer(ours.holder)]
         peers = {theirs.step_as(optimizer): theirs}
         if any(layer.weight.numel() <= _SMALL_TABLE for layer in theirs.layers.values()):
@@ -58,7 +58,7 @@ def compare(
             mixed.make_sparse(lambda layer: layer.weight.numel() > _SMALL_TABLE)
             peers[mixed.step_as(optimizer)] = mixed
         # torch's sparse optimizers warn unless they are told whether to check.
-        with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]
+        with torch.sparse.check_sparse_tensor_invariants(False):
             return Comparison(rows(ours, peers, forward, training))
 
 
