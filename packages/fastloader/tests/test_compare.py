@@ -112,3 +112,35 @@ def test_refusals():
         fastloader.compare(DataLoader(ROWS), batch_size=2)
     with pytest.raises(ValueError, match="at least one batch, got none"):
         fastloader.compare(DataLoader([]))
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def test_an_option_that_repeats_a_stream_is_different_and_one_that_reorders_is_noted():
+    found = fastloader.compare(DataLoader(Stream(range(32)), 4), num_workers=2)
+    assert not found.equal
+    assert "DIFFERENT at the number of batches, 16 against 8" in str(found)
+    shuffled = DataLoader(ROWS, 4, True)
+    assert "without seed, which changed the batches" in str(fastloader.compare(shuffled, seed=0))
+    assert "without" not in str(fastloader.compare(shuffled, num_workers=1))
+
+
+def test_what_can_be_read_only_once_is_refused():
+    with pytest.raises(ValueError, match="one pass used it up"):
+        fastloader.compare(DataLoader(Stream(iter(range(32))), 4))
+    with pytest.raises(TypeError, match=r"loader's sampler must allow copy\.deepcopy"):
+        fastloader.compare(DataLoader(ROWS, sampler=(i for i in range(4))))
+
+
+def test_a_subclass_is_told_that_its_iterator_is_left_out():
+    class Own(DataLoader):
+        def __iter__(self):
+            return iter([])
+
+    assert "Own's own __iter__ was left out" in str(fastloader.compare(Own(ROWS)))

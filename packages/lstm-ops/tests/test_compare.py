@@ -1,5 +1,8 @@
 import copy
+import random
+import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -70,5 +73,49 @@ def test_a_wrong_kernel_would_be_seen(spoil, where, monkeypatch):
 def test_refusals():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
         lstm_ops.compare([])
-    with pytest.raises(ValueError, match=r"one of torch's nn\.LSTM.*got a LSTM with none"):
+    with pytest.raises(ValueError, match=r"one of torch's nn\.LSTM.*got lstm_ops's LSTM with none"):
         lstm_ops.compare(lstm_ops.LSTM(2, 2), torch.randn(1, 1, 2))
+
+
+class Scaled(Tagger):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return super().forward(x * self.factor())
+
+
+def test_draws_from_python_and_numpy_are_seeded_and_put_back():
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    model = Scaled(lambda: random.random() + np.random.rand())
+    assert lstm_ops.compare(model, torch.randn(20, 6, 8)).equal
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_model_that_does_not_repeat_is_not_compared():
+    factors = iter(range(1000))
+    found = lstm_ops.compare(Scaled(lambda: next(factors)), torch.randn(20, 6, 8))
+    assert not found.equal
+    assert "training: not compared, since torch's own output does not repeat" in str(found)
+
+
+def test_autocast_inside_the_model_widens_the_allowance():
+    class Mixed(Tagger):
+        def forward(self, x):
+            y = self.rnn(x)[0].flatten(0, 1)
+            with torch.autocast("cpu"):
+                return self.head[2](y).float()
+
+    torch.manual_seed(0)
+    assert lstm_ops.compare(Mixed(), torch.randn(200, 60, 8)).equal
+
+
+def test_a_model_that_cannot_be_copied_whole_is_refused_untouched():
+    model = Scaled(lambda: model.head(torch.randn(4, 16)).sum())
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"uses the original's 'head\.0\..*a closure"):
+        lstm_ops.compare(model, torch.randn(20, 6, 8))
+    torch.testing.assert_close(model.state_dict(), before)
+    with pytest.raises(TypeError, match=r"model and its arguments must allow copy\.deepcopy.*lock"):
+        lstm_ops.compare(Scaled(threading.Lock()), torch.randn(20, 6, 8))

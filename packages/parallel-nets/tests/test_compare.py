@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 import torch
@@ -100,9 +101,30 @@ def test_a_wrong_ensemble_would_be_seen(spoil, where, monkeypatch):
 
 
 def test_refusals_are_an_ensembles():
-    with pytest.raises(TypeError, match="members must be a list of modules, got a Sequential"):
+    with pytest.raises(TypeError, match="members must be a list of modules, got Sequential"):
         compare(mlps()[0])
     with pytest.raises(ValueError, match=r"ignore=\('name',\)"):
         compare([Agent("a"), Agent("b")], torch.randn(5, 4))
     with pytest.raises(ValueError, match=r"must have shape \[B, 3, \.\.\.\]"):
         compare(mlps(), PerMember(torch.randn(16, 2, 4)))
+
+
+def test_a_trunk_that_members_train_together_is_different_and_a_frozen_one_is_not():
+    trunk, x = nn.Linear(4, 4), torch.randn(16, 4)
+    models = [nn.Sequential(trunk, head) for head in mlps()]
+    found = compare(models, x)
+    assert not found.equal
+    assert "training: DIFFERENT at member 1's '0.weight', which is shared" in str(found)
+    assert compare(models[:1] * 3, x).equal
+    trunk.requires_grad_(False)
+    assert compare(models, x).equal
+
+
+def test_a_rare_draw_from_python_counts_as_random():
+    class Skipping(nn.Linear):
+        def forward(self, x):
+            return x if self.training and random.random() < 0.01 else super().forward(x)
+
+    found = compare([Skipping(4, 4), Skipping(4, 4)], torch.randn(5, 4))
+    assert found.equal
+    assert "compared in eval()" in str(found)

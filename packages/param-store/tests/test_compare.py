@@ -70,18 +70,38 @@ def test_a_wrong_layer_would_be_seen(spoil, where, monkeypatch):
     assert where in str(found)
 
 
+def test_a_table_of_the_users_is_not_trained(local):
+    table = local.table("live", 8, optimizer=ps.optim.SGD(lr=0.1))
+    model = Recommender()
+    model.fixed, before = ps.Embedding(table), table.pull(torch.arange(20))
+    with pytest.raises(ValueError, match=r"model\.fixed is in a store already"):
+        ps.compare(model, batch()[0], items=batch()[1])
+    torch.testing.assert_close(table.pull(torch.arange(20)), before)
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(20, 8)
+
+    def forward(self, ids):
+        return self.words(ids) @ self.words.weight.T
+
+
 def test_refusals_leave_no_table(local):
     tied = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
     tied[1].weight = tied[0].weight
-    normed = nn.Sequential(nn.Embedding(20, 8), nn.Embedding(20, 8, max_norm=1))
+    normed = Recommender()
+    normed.fixed.max_norm = 1
     for model, options, error, message in [
         ([], {}, TypeError, "model must be a torch.nn.Module, got list"),
         (nn.Linear(2, 2), {}, ValueError, "got a Linear with none"),
         (tied, {}, ValueError, "layer '0' shares its weight"),
-        (normed, {}, ValueError, "max_norm=1"),
+        (normed, {"items": batch()[1]}, ValueError, "model.fixed: .*max_norm=1"),
         (tied[0], {"optimizer": torch.optim.SGD}, TypeError, "one of param_store.optim's"),
         (tied[0], {"store": "host:1"}, TypeError, "store must come from"),
         (nn.Embedding(2, 8), {}, IndexError, "out of range"),
+        (Projecting(), {}, ValueError, "model.words.weight is read by the model"),
     ]:
         with pytest.raises(error, match=message):
             ps.compare(model, batch()[0], **{"store": local} | options)

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import math
 import time
@@ -31,6 +32,9 @@ def cycle(value):
         (lambda x: x, ""),
         (lambda x: (1, [x]), "[1][0]"),
         (lambda x: {"a": "text", "b": x}, "['b']"),
+        (lambda x: collections.deque([x]), "[0]"),
+        (lambda x: np.array([{"a": x}, None]), "[0]['a']"),
+        (lambda x: x.numpy(), ""),
         (Slotted, ".value"),
         (cycle, ".value"),
         (lambda x: torch.distributions.Normal(x, 1.0, validate_args=False), ".loc"),
@@ -121,3 +125,18 @@ def test_the_report():
     unsure = Comparison([rows[0]._replace(difference=unknown("it is random"))])
     assert not unsure.equal
     assert str(unsure).startswith("forward: not compared, since it is random; 40.00x")
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, 1e9, torch.finfo().min])
+def test_the_fill_of_a_mask_hides_no_error_beside_it(fill):
+    def masked(value, fill=fill):
+        return torch.tensor([value, fill, fill]), torch.tensor(fill)
+
+    assert difference(masked(3.0), masked(2.0), "y") == (False, 0.5, "y[0]")
+    assert difference(masked(2.0, fill * (1 - 1e-6)), masked(2.0), "y").equal
+    assert not difference(masked(2.0, fill / 2), masked(2.0), "y").equal
+
+
+def test_a_python_float_may_be_rounded():
+    assert difference({"loss": 1 + 1e-6}, {"loss": 1.0}, "y").equal
+    assert difference({"loss": 1.5}, {"loss": 1.0}, "y") == (False, 0.5, "y['loss']")

@@ -1,6 +1,5 @@
 """`compare`: a user's torch loader, against a fastloader with the same arguments."""
 
-import copy
 import inspect
 import itertools
 import zlib
@@ -16,6 +15,7 @@ from fastloader._base.options import DEFAULTS
 from fastloader._base.seeds import GlobalsKept, reseed
 from fastloader._loader import DataLoader
 from spec_core.comparing.differences import Difference, difference, leaves, unknown
+from spec_core.comparing.models import copy_of
 from spec_core.comparing.report import Comparison
 from spec_core.comparing.timing import Turn, now, race
 
@@ -40,11 +40,14 @@ def compare(loader: _Stock[Any], /, **options: Any) -> Comparison:
         raise TypeError(f"options must be among {', '.join(allowed)}, got {', '.join(others)}")
     with GlobalsKept():
         ours = _rebuilt(DataLoader, loader, options)
-        count, found = _check(loader, {k: options[k] for k in _KEEP_BATCHES if k in options})
+        count, found, notes = _check(loader, options)
         peers = {"torch's loader": _pass(_rebuilt(_Stock, loader, {}), count)}
         row = race("loading", found, _pass(ours, count), peers)
     extent = "a whole epoch" if count is None else f"the first {count:,} batches"
-    return Comparison([row], [f"Each time is of {extent}, with any start of workers."])
+    notes.append(f"Each time is of {extent}, with any start of workers.")
+    if type(loader).__iter__ is not _Stock.__iter__:
+        notes.append(f"{type(loader).__name__}'s own __iter__ was left out on both sides.")
+    return Comparison([row], notes)
 
 
 def _rebuilt(kind: Any, loader: _Stock[Any], options: dict[str, Any]) -> Any:
@@ -57,7 +60,7 @@ def _rebuilt(kind: Any, loader: _Stock[Any], options: dict[str, Any]) -> Any:
         order |= {"batch_sampler": loader.batch_sampler}
     else:
         order |= {name: getattr(loader, name) for name in ("batch_size", "drop_last", "sampler")}
-    arguments |= copy.deepcopy(order, {id(loader.dataset): loader.dataset})
+    arguments |= copy_of(order, "loader's sampler", kept=[loader.dataset])
     if options.get("num_workers") == 0 or options.get("worker_type") == "thread":
         del arguments["multiprocessing_context"]
     if options.get("num_workers") == 0:
@@ -65,8 +68,10 @@ def _rebuilt(kind: Any, loader: _Stock[Any], options: dict[str, Any]) -> Any:
     return kind(**arguments | options)
 
 
-def _check(loader: _Stock[Any], options: dict[str, Any]) -> tuple[int | None, Difference]:
-    """How many batches make a pass, or None for all, and whether ours equal them."""
+def _check(
+    loader: _Stock[Any], options: dict[str, Any]
+) -> tuple[int | None, Difference, list[str]]:
+    """How many batches make a pass, or None for all; whether ours equal them; and any notes."""
 
     def digests(kind: Any, options: dict[str, Any]) -> Iterator[Any]:
         rebuilt = _rebuilt(kind, loader, options | {"in_order": True})
@@ -82,12 +87,26 @@ def _check(loader: _Stock[Any], options: dict[str, Any]) -> tuple[int | None, Di
             break
     if not theirs:
         raise ValueError("loader must give at least one batch, got none")
-    found = _first_difference(list(itertools.islice(digests(DataLoader, options), count)), theirs)
-    if not found.equal:
-        again = list(itertools.islice(digests(_Stock, {}), count))
-        if not _first_difference(again, theirs).equal:
-            return count, unknown("torch's loader does not repeat its own batches under one seed")
-    return count, found
+
+    def again(kind: Any, options: dict[str, Any]) -> list[dict[str, Any]]:
+        return list(itertools.islice(digests(kind, options), count))
+
+    ours = again(DataLoader, options)
+    if (found := _first_difference(ours, theirs)).equal:
+        return count, found, []
+    if not (repeat := again(_Stock, {})):
+        raise ValueError("loader's data must bear reading many times, but one pass used it up")
+    if not _first_difference(repeat, theirs).equal:
+        return count, unknown("torch's loader does not repeat its own batches under one seed"), []
+    if len(ours) != len(theirs):
+        where = f"the number of batches, {len(ours):,} against {len(theirs):,}"
+        return count, Difference(False, np.inf, where), []
+    kept = {name: value for name, value in options.items() if name in _KEEP_BATCHES}
+    if kept == options:
+        return count, found, []
+    others = " and ".join(name for name in options if name not in kept)
+    note = f"That verdict is without {others}, which changed the batches, first at {found.where}."
+    return count, _first_difference(again(DataLoader, kept), theirs), [note]
 
 
 def _first_difference(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> Difference:

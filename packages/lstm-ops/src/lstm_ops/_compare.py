@@ -7,8 +7,10 @@ from torch import nn
 from lstm_ops._accelerate import accelerate
 from lstm_ops._modules.accelerated import TORCH_CLASSES
 from spec_core.comparing.differences import difference, worst
-from spec_core.comparing.models import Run, aside, copy_of, rows, seeded
+from spec_core.comparing.generators import aside, seeded
+from spec_core.comparing.models import Run, copy_of, rows
 from spec_core.comparing.report import Comparison
+from spec_core.comparing.trial import Trial
 
 
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
@@ -18,11 +20,11 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
     if not any(isinstance(module, TORCH_CLASSES) for module in model.modules()):
         raise ValueError(
             "model must hold one of torch's nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell and nn.GRUCell, "
-            f"got a {type(model).__name__} with none"
+            f"got {type(model).__module__.partition('.')[0]}'s {type(model).__name__} with none"
         )
 
     def prepared(*, enabled: bool, checked: bool = False) -> tuple[nn.Module, Run]:
-        own, own_args, own_kwargs = copy_of((model, args, kwargs))
+        own, own_args, own_kwargs = copy_of((model, args, kwargs), "model and its arguments")
         accelerate(own, enabled=enabled)
         for layer in own.modules():
             if checked and isinstance(layer, nn.RNNBase):
@@ -30,6 +32,7 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
         return own, Run(lambda: own(*own_args, **own_kwargs), own.parameters())
 
     with aside():
+        trial = Trial([model], lambda: prepared(enabled=False)[1])
         ours, theirs = (prepared(enabled=on, checked=True)[1] for on in (True, False))
         forward = difference(seeded(ours.forward), seeded(theirs.forward), "output")
         pair = [prepared(enabled=on, checked=True) for on in (True, False)]
@@ -38,6 +41,7 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
         training = worst(
             difference(outputs[0], outputs[1], "output"), difference(grads[0], grads[1], "gradient")
         )
+        forward, training = trial.judged(forward), trial.judged(training)
         trains = pair[1][1].has_gradients
         del pair, outputs, grads
         ours, theirs = (prepared(enabled=on)[1] for on in (True, False))

@@ -1,5 +1,6 @@
 """`compare`: an ensemble of a user's models, against a loop over them and against `vmap`."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from parallel_nets._base.member_axis import batch_first
 from parallel_nets._base.tables import is_tensor_mapping
 from parallel_nets._ensemble import Ensemble
 from spec_core.comparing.differences import Difference, difference, unknown, worst
-from spec_core.comparing.models import Run, aside, copy_of, rows, seeded
+from spec_core.comparing.generators import aside, draws, seeded
+from spec_core.comparing.models import Run, copy_of, rows
 from spec_core.comparing.report import Comparison
+from spec_core.comparing.trial import Trial, Watch
 from spec_core.containers import map_leaves
 
 
@@ -37,21 +40,23 @@ def compare(
 
     `ignore` is `Ensemble`'s, `method` is that of `Ensemble.call`, and the rest go to the members.
     """
-    if isinstance(members, nn.Sequential) or not isinstance(members, Iterable):
-        raise TypeError(f"members must be a list of modules, got a {type(members).__name__}")
+    if isinstance(members, nn.Sequential | nn.ModuleDict) or not isinstance(members, Iterable):
+        raise TypeError(f"members must be a list of modules, got {type(members).__name__}")
     call = _Call("" if method is None else as_method(method), args, kwargs, as_ignored(ignore))
     models = list(members)
     with aside():
-        ensemble, ours = _batched(models, call)
-        ours.forward()  # so that whatever an ensemble refuses is refused first, in its words
+        first = _batched(models, call)[1]
+        with Watch(models):
+            first.forward()  # so that whatever an ensemble refuses is refused first, in its words
         notes, checked = [], models
-        if _is_random(models, call):
-            checked = [copy_of(model).eval() for model in models]
-            if not _is_random(checked, call):
-                notes.append(
-                    "Results were compared in eval(), since training draws random numbers."
-                )
+        if any(model.training for model in models) and _is_random(models, call):
+            checked = [copy_of(model, "members").eval() for model in models]
+            notes.append("Results were compared in eval(), since training draws random numbers.")
         forward, training = _differences(checked, call)
+        if training and (untied := _untied(models)):
+            training = untied
+            notes.append("Run a shared part once, before the ensemble, and pass in its output.")
+        ensemble, ours = _batched(models, call)
         peers = {"a loop": _looped(models, call, list)[1], **_mapped(models, call)}
         found = rows(ours, peers, forward, training)
     if any(row.method in ("loop", "partly looped") for row in ensemble.plan()):
@@ -60,11 +65,22 @@ def compare(
 
 
 def _is_random(models: list[nn.Module], call: _Call) -> bool:
-    one, other = (_looped(models, call, list)[1] for _ in range(2))
-    return not difference(one.forward(), other.forward(), "output").equal
+    return draws(_looped(models, call, list)[1].forward)
+
+
+def _untied(models: list[nn.Module]) -> Difference | None:
+    """A parameter that several members train together, of which an ensemble gives each a copy."""
+    holders: dict[int, nn.Module] = {}
+    for index, model in enumerate(models):
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and holders.setdefault(id(parameter), model) is not model:
+                where = f"member {index}'s {name!r}, which is shared, but not in an ensemble"
+                return Difference(False, math.inf, where)
+    return None
 
 
 def _differences(models: list[nn.Module], call: _Call) -> tuple[Difference, Difference | None]:
+    trial = Trial(models, lambda: _looped(models, call, list)[1])
     ours, theirs = _batched(models, call)[1], _looped(models, call, _stacked)[1]
     forward = difference(seeded(ours.forward), seeded(theirs.forward), "output")
     (ensemble, ours), (copies, theirs) = _batched(models, call), _looped(models, call, _stacked)
@@ -74,7 +90,8 @@ def _differences(models: list[nn.Module], call: _Call) -> tuple[Difference, Diff
         own = {name: _gradient(p) for name, p in model.named_parameters()}
         share = {name: gradient[index] for name, gradient in stacked.items()}
         training = worst(training, difference(share, own, f"member {index}'s gradient"))
-    if _is_random(models, call):
+    forward, training = trial.judged(forward), trial.judged(training)
+    if not (forward.equal and training.equal) and _is_random(models, call):
         forward = training = unknown("the output is random even in eval()")
     return forward, training if theirs.has_gradients else None
 
@@ -84,7 +101,10 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 
 def _batched(models: list[nn.Module], call: _Call) -> tuple[Ensemble, Run]:
-    ensemble, (args, kwargs) = Ensemble(models, ignore=call.ignore), copy_of(call[1:3])
+    ensemble, (args, kwargs) = (
+        Ensemble(models, ignore=call.ignore),
+        copy_of(call[1:3], "the arguments"),
+    )
     head = (ensemble, call.method) if call.method else ()
     target: Callable[..., Any] = Ensemble.call if call.method else ensemble
     return ensemble, Run(lambda: target(*head, *args, **kwargs), ensemble.parameters())
@@ -93,9 +113,9 @@ def _batched(models: list[nn.Module], call: _Call) -> tuple[Ensemble, Run]:
 def _looped(
     models: list[nn.Module], call: _Call, join: Callable[[list[Any]], Any]
 ) -> tuple[list[nn.Module], Run]:
-    copies = [copy_of(model) for model in models]
+    copies = [copy_of(model, "members") for model in models]
     targets = [entry_point(model, call.method) if call.method else model for model in copies]
-    shares = [copy_of(_share(call[1:3], index)) for index in range(len(models))]
+    shares = [copy_of(_share(call[1:3], i), "the arguments") for i in range(len(models))]
 
     def loop() -> Any:
         return join([f(*args, **kwargs) for f, (args, kwargs) in zip(targets, shares, strict=True)])
@@ -136,8 +156,8 @@ class _Calling(nn.Module):
 
 def _mapped(models: list[nn.Module], call: _Call) -> dict[str, Run]:
     """torch's own recipe for ensembles, if it takes this model and these arguments."""
-    callers = [_Calling(copy_of(model), call.method) for model in models]
-    args, kwargs = copy_of(call[1:3])
+    callers = [_Calling(copy_of(model, "members"), call.method) for model in models]
+    args, kwargs = copy_of(call[1:3], "the arguments")
     axes = [1 if isinstance(arg, PerMember) else None for arg in args]
     args = [arg.value if isinstance(arg, PerMember) else arg for arg in args]
 

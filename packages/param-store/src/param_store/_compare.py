@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from param_store._base.optimizers import FTRL, SGD, Adagrad, Adam, RowOptimizer
 from param_store._store import Store, connect
-from param_store._torch.layers import Embedding, EmbeddingBag
+from param_store._torch.layers import Embedding, EmbeddingBag, StoreLayer
 from param_store._torch.store_optimizer import StoreOptimizer
 from spec_core.comparing.differences import Difference, difference, worst
-from spec_core.comparing.models import Run, aside, copy_of, rows, seeded
+from spec_core.comparing.generators import aside, seeded
+from spec_core.comparing.models import Run, copy_of, rows
 from spec_core.comparing.report import Comparison
+from spec_core.comparing.trial import Trial
 
 _Layer = nn.Embedding | nn.EmbeddingBag
 _SMALL_TABLE = 1 << 20  # values; up to here torch's dense gradients may be the faster
@@ -38,16 +40,21 @@ def compare(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(optimizer := SGD() if optimizer is None else optimizer, RowOptimizer):
-        raise TypeError(f"optimizer must be one of param_store.optim's, got {optimizer!r}")
+        raise TypeError(
+            f"optimizer must be an instance of one of param_store.optim's, got {optimizer!r}"
+        )
     if not isinstance(store, Store | None):
         raise TypeError(f"store must come from param_store.connect(), got {store!r}")
     _check_layers(model)
     with aside(), contextlib.ExitStack() as stack:
+        trial = Trial([model], lambda: _Copy(model, args, kwargs))
         ours, theirs = _Copy(model, args, kwargs), _Copy(model, args, kwargs)
         moved = ours.move_to(stack.enter_context(connect()) if store is None else store, stack)
         theirs.make_sparse(lambda layer: True)
-        forward = difference(seeded(ours.forward), seeded(theirs.forward), "output")
-        training = _step_difference(ours, theirs, moved)
+        with _named(moved):
+            forward = difference(seeded(ours.forward), seeded(theirs.forward), "output")
+            training = _step_difference(ours, theirs, moved)
+        forward, training = trial.judged(forward), training and trial.judged(training)
 
         for layer in moved.values():
             layer.table.configure(optimizer=dataclasses.replace(optimizer, lr=_STILL))  # type: ignore[call-arg]
@@ -62,7 +69,29 @@ def compare(
             return Comparison(rows(ours, peers, forward, training))
 
 
+@contextlib.contextmanager
+def _named(moved: dict[str, Any]) -> Iterator[None]:
+    """Says which of the user's layers an error is about, since they never saw its replacement."""
+    try:
+        yield
+    except (AttributeError, ValueError) as error:
+        for name, layer in moved.items():
+            if isinstance(error, AttributeError) and error.obj is layer:
+                raise ValueError(
+                    f"{name}.{error.name} is read by the model, and a layer in a store has none; "
+                    "expected a model that only calls the layer"
+                ) from error
+            if layer.table.name in str(error):
+                raise ValueError(f"{name}: {error}") from error
+        raise
+
+
 def _check_layers(model: nn.Module) -> None:
+    for name, module in model.named_modules(prefix="model"):
+        if isinstance(module, StoreLayer):  # its copy would share the table, and train it
+            raise ValueError(
+                f"{name} is in a store already; expected a model on torch's embedding layers alone"
+            )
     layers = {name: x for name, x in model.named_modules() if isinstance(x, _Layer)}
     if not layers:
         raise ValueError(
@@ -82,7 +111,7 @@ class _Copy(Run):
     """A copy of the model, whose `train` ends with a step of the tables alone."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        own, args, kwargs = copy_of((model, args, kwargs))
+        own, args, kwargs = copy_of((model, args, kwargs), "model and its arguments")
         holder = self.holder = nn.ModuleDict({"model": own})  # the model may itself be a layer
         super().__init__(lambda: holder["model"](*args, **kwargs), own.parameters())
         self.layers = {name: x for name, x in holder.named_modules() if isinstance(x, _Layer)}
@@ -100,7 +129,10 @@ class _Copy(Run):
         for name, layer in self.layers.items():
             kind: Any = Embedding if isinstance(layer, nn.Embedding) else EmbeddingBag
             table = f"compare-{uuid.uuid4().hex}"
-            made[name] = kind.from_torch(layer, store, table, optimizer=SGD(), persistent=False)
+            try:
+                made[name] = kind.from_torch(layer, store, table, optimizer=SGD(), persistent=False)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from error
             stack.callback(store.drop, table)
         ours = {id(layer): made[name] for name, layer in self.layers.items()}
         for path, module in list(self.holder.named_modules(remove_duplicate=False)):

@@ -1,6 +1,7 @@
 """How far two results differ."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 # Sums in another order move a float32 gradient of a deep model by up to about 1e-4 of its size.
-_ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 # A gradient that is zero on paper, such as a bias's before a batch norm, is all rounding. So a
 # tensor counts as at least this share of the largest that it is compared beside.
 _SMALLEST_SHARE = 1e-2
+# A mask fills with -1e4 or beyond, and would hide any error in the values beside it.
+_SMALLEST_FILL = 9e3
 
 
 class Difference(NamedTuple):
@@ -33,8 +36,10 @@ def leaves(value: Any, path: str = "", _above: tuple[int, ...] = ()) -> Iterator
         return
     if isinstance(value, Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list | deque):
         parts = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        parts = [(str(list(index)), item) for index, item in np.ndenumerate(value)]
     elif not isinstance(value, Tensor | nn.Module) and not callable(value):
         slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
         own = {name: getattr(value, name) for name in slots if hasattr(value, name)}
@@ -55,8 +60,11 @@ def difference(ours: Any, theirs: Any, name: str, *, exact: bool = False) -> Dif
     floor = _SMALLEST_SHARE * max(map(_magnitude, floats), default=0)
     found = [Difference(True, 0, name)]
     for path, leaf in wanted.items():
-        size = _gap(got[path], leaf, floor)
-        allowed = _ROUNDING.get(_computed_in(leaf), 0) if _is_float(leaf) and not exact else 0
+        own = got[path]
+        if not exact and type(own) is type(leaf):
+            own, leaf = _as_tensor(own), _as_tensor(leaf)
+        size = _gap(own, leaf, floor)
+        allowed = ROUNDING.get(_computed_in(leaf), 0) if _is_float(leaf) and not exact else 0
         found.append(Difference(size <= allowed, size, path))
     return worst(*found)
 
@@ -67,6 +75,13 @@ def worst(*found: Difference) -> Difference:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _as_tensor(value: Any) -> Any:
+    """Floats that left torch by `item()` or `numpy()` have been rounded like any others."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in ("f2", "f4", "f8"):
+        return torch.from_numpy(np.array(value))
+    return torch.tensor(value, dtype=torch.float32) if isinstance(value, float) else value
 
 
 def _computed_in(tensor: Tensor) -> torch.dtype:
@@ -82,7 +97,13 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _magnitude(tensor: Tensor) -> float:
-    return float(_dense(tensor).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0
+    """The largest that is finite and no mask's fill."""
+    if not tensor.numel():
+        return 0
+    sizes = _dense(tensor).abs().nan_to_num(0, 0)
+    if (largest := float(sizes.max())) < _SMALLEST_FILL:
+        return largest
+    return float(sizes.masked_fill(sizes >= 0.99 * largest, 0).max())
 
 
 def _gap(got: Any, wanted: Any, floor: float) -> float:
@@ -93,8 +114,12 @@ def _gap(got: Any, wanted: Any, floor: float) -> float:
         apart = (got != wanted) & ~(got.isnan() & wanted.isnan())
         if not apart.any():
             return 0
-        scale = max(_magnitude(wanted), floor) if _is_float(wanted) else 0
-        gap = float((got - wanted)[apart].abs().max()) / scale if scale else math.inf
+        if not _is_float(wanted):
+            return math.inf
+        wide = torch.complex128 if wanted.is_complex() else torch.float64
+        scale = max(_magnitude(wanted), floor)
+        got, wanted = got[apart].cpu().to(wide), wanted[apart].cpu().to(wide)
+        gap = float(((got - wanted).abs() / wanted.abs().clamp(min=scale)).max())
         return math.inf if math.isnan(gap) else gap
     if type(got) is not type(wanted):
         return math.inf

@@ -1,8 +1,7 @@
 """Runs copies of a user's model, forward and backward, and leaves the model as it was."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -23,18 +22,15 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def copy_of(value: _Value) -> _Value:
-    """`deepcopy`, which alone refuses a tensor that is part of a graph."""
-    with _Detaching():
-        return copy.deepcopy(value)
-
-
-@contextmanager
-def aside() -> Iterator[None]:
-    """Turns gradients on, and puts torch's generators back afterwards."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
-        yield
+def copy_of(value: _Value, name: str, kept: Iterable[object] = ()) -> _Value:
+    """`deepcopy` but for `kept`. That alone refuses a tensor that is part of a graph."""
+    try:
+        with _Detaching():
+            return copy.deepcopy(value, {id(part): part for part in kept})
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must allow copy.deepcopy, since compare works on copies, but: {error}"
+        ) from error
 
 
 class Run:
@@ -77,10 +73,3 @@ def rows(
         turns = {name: repeated(run.train) for name, run in peers.items()}
         found.append(race("training", training, repeated(ours.train), turns))
     return found
-
-
-def seeded(call: Callable[[], _Value]) -> _Value:
-    torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(0)
-    return call()
