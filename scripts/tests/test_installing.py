@@ -127,7 +127,8 @@ def test_from_git_with_pip(name, clean, clone, index):
 def test_pip_does_look_for_spec_core_when_it_is_not_named(clean, clone, index):
     """Why every pip line names it. Here pip can reach no index but the empty one."""
     environment = clean("pip")
-    environment.run("uv", "pip", "install", "hatchling", "numpy")
+    # All else that it needs, since pip stops at the first name that it cannot find.
+    environment.run("uv", "pip", "install", "hatchling", "numpy", "cloudpickle")
     command = ["pip", "install", "--no-build-isolation", clone / "packages/fastloader"]
     environment.run(
         *command, succeeds=False, PIP_INDEX_URL=index.url, PIP_EXTRA_INDEX_URL=index.url
