@@ -12,12 +12,13 @@ import torch.utils.data
 from torch import Tensor
 
 from fastloader._base.options import DEFAULTS
-from fastloader._base.seeds import GlobalsKept, reseed
+from fastloader._base.seeds import reseed
 from fastloader._loader import DataLoader
 from spec_core.comparing.differences import Difference, difference, leaves, unknown
 from spec_core.comparing.models import copy_of
 from spec_core.comparing.report import Comparison
 from spec_core.comparing.timing import Turn, now, race
+from spec_core.global_generators import GlobalsKept
 
 _Stock = torch.utils.data.DataLoader
 _ORDER = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")

@@ -101,10 +101,8 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 
 def _batched(models: list[nn.Module], call: _Call) -> tuple[Ensemble, Run]:
-    ensemble, (args, kwargs) = (
-        Ensemble(models, ignore=call.ignore),
-        copy_of(call[1:3], "the arguments"),
-    )
+    ensemble = Ensemble(models, ignore=call.ignore)
+    args, kwargs = copy_of(call[1:3], "the arguments")
     head = (ensemble, call.method) if call.method else ()
     target: Callable[..., Any] = Ensemble.call if call.method else ensemble
     return ensemble, Run(lambda: target(*head, *args, **kwargs), ensemble.parameters())

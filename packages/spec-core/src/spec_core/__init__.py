@@ -1,8 +1,8 @@
 """What a tensor looks like, and how a nest of tensors lies in one buffer.
 
-The modules `checks`, `wire`, `files`, `moved`, `locks`, `containers` and `comparing` serve the
-other Quartet packages and are not public. All but the last two import no torch, so the names below
-load at first use.
+The modules `checks`, `wire`, `files`, `moved`, `locks`, `containers`, `global_generators` and
+`comparing` serve the other Quartet packages and are not public. All but the last three import no
+torch, so the names below load at first use.
 """
 
 from importlib import import_module as _import_module

@@ -13,6 +13,7 @@ import weakref
 from fastloader._base import seeds
 from fastloader._base.plain_data import same
 from fastloader._base.turns import Turn, cpu_s
+from spec_core.global_generators import get_globals, set_globals
 
 _MAIN_QUIET_S = 10.0  # a main thread that borrowed more recently is busy with its own loader
 _PROBE_S = 0.01
@@ -56,7 +57,7 @@ class Loan:
                 self._clocks, self._started = _clocks(), time.monotonic()
                 if threading.current_thread() is threading.main_thread():
                     _main_borrowed_at = self._started
-            self._states = seeds.get_globals()
+            self._states = get_globals()
         except BaseException:
             self._turn.leave()
             raise
@@ -67,13 +68,13 @@ class Loan:
                 clashed = self._turn.finish() and seeds.drawn_since_reseeding()
                 due, beside_busy_main = self._suspects() if kind is None else ([], False)
             finally:
-                seeds.set_globals(self._states)
+                set_globals(self._states)
             if clashed:
                 _warn("a loader that was waiting in another thread went on during this one's turn")
                 return
             if due:  # only a draw while this thread holds still is proof
                 time.sleep(_PROBE_S)
-                if not same(seeds.get_globals(), self._states):
+                if not same(get_globals(), self._states):
                     _warn("another thread draws from them too")
                     return
             if beside_busy_main:

@@ -1,13 +1,13 @@
-"""Seeding, saving and restoring the global CPU generators of Python, NumPy and torch."""
+"""Seeding the global CPU generators of Python, NumPy and torch."""
 
 import hashlib
 import random
-from typing import Any
 
 import numpy as np
 import torch
 
 from fastloader._base.plain_data import same
+from spec_core.global_generators import get_globals
 
 _MASK_63 = 2**63 - 1
 _ODD_STEP = 0x9E3779B97F4A7C15
@@ -51,23 +51,3 @@ def seed_worker(base_seed: int, worker: int) -> None:
 def draw_base_seed(generator: torch.Generator | None) -> int:
     """The one draw that torch makes for each new iterator."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
-
-
-def get_globals() -> tuple[Any, Any, torch.Tensor]:
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-
-
-def set_globals(states: tuple[Any, Any, torch.Tensor]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
-class GlobalsKept:
-    """Puts the caller's generator states back afterwards."""
-
-    def __enter__(self) -> None:
-        self._states = get_globals()
-
-    def __exit__(self, *_: object) -> None:
-        set_globals(self._states)

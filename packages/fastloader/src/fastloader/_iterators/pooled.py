@@ -18,6 +18,7 @@ from fastloader._workers.failure import Failure
 from fastloader._workers.pool import Begin, Pool
 from fastloader._workers.process_pool import ProcessPool
 from fastloader._workers.thread_pool import ThreadPool
+from spec_core.global_generators import GlobalsKept
 
 _WAIT_S = 0.05
 _SLOW_S = 0.002  # a batch this late lets idle workers run further ahead,
@@ -158,7 +159,7 @@ class PooledIterator(LoaderIterator):
         if self._pool is None:
             settings = self._settings
             if base_seed is None:  # the state came from persistent workers, which drew none
-                with seeds.GlobalsKept():
+                with GlobalsKept():
                     base_seed = seeds.draw_base_seed(None)
             if settings.threads:
                 self._pool = ThreadPool(settings.job, self._meter)

@@ -17,6 +17,7 @@ from fastloader._position import drawing, known_samplers
 from fastloader._position.epoch_listener import tell_epoch, unheard
 from fastloader._position.reader import Reader
 from fastloader._position.trail import Trail
+from spec_core.global_generators import GlobalsKept, get_globals, set_globals
 
 _CHUNK = 64  # batches drawn per reseeding; saved runs rely on it
 
@@ -152,7 +153,7 @@ class Order:
             self._draw(draws, reader, base_seed, twice)
             return chain(self._note_first(draws), reader.tasks())
         if first is not None:
-            with seeds.GlobalsKept():
+            with GlobalsKept():
                 self._take_up(opening, first, reader)
             return reader.tasks()
         # Until the epoch has begun, the samplers' epochs are the caller's to set.
@@ -162,7 +163,7 @@ class Order:
         visible = torch.equal(opening.globals[2], torch.get_rng_state())
         start = opening._replace(epochs=chosen)
         if visible:
-            start = start._replace(globals=seeds.get_globals())
+            start = start._replace(globals=get_globals())
 
         def begin() -> None:
             self.restore(start)
@@ -175,14 +176,14 @@ class Order:
                 return reader.tasks()
             draws.first = None
             return chain(self._note_first(draws), reader.tasks())
-        with seeds.GlobalsKept():
+        with GlobalsKept():
             reader.start(begin)
             reader.read_first()
         return reader.tasks()
 
     def _take_up(self, opening: Snapshot, first: Snapshot, reader: Reader) -> None:
         def between() -> None:  # a generator that the sampler's state has set stays so
-            seeds.set_globals(first.globals)
+            set_globals(first.globals)
             states = zip(self._generators, opening.generators, first.generators, strict=False)
             for generator, before, after in states:
                 if torch.equal(generator.get_state(), before):
@@ -209,10 +210,10 @@ class Order:
 
     def snapshot(self) -> Snapshot:
         states = [generator.get_state() for generator in self._generators]
-        return Snapshot(seeds.get_globals(), states, self.epochs())
+        return Snapshot(get_globals(), states, self.epochs())
 
     def restore(self, snapshot: Snapshot, *, epochs: bool = True) -> None:
-        seeds.set_globals(snapshot.globals)
+        set_globals(snapshot.globals)
         self.set_generators(snapshot.generators)
         if epochs and len(snapshot.epochs) == len(self.parts):
             for part, epoch in zip(self.parts, snapshot.epochs, strict=True):
@@ -227,7 +228,7 @@ class Order:
     @contextmanager
     def rewound(self, snapshot: Snapshot) -> Iterator[None]:
         """Goes back to `snapshot`, and then gives the caller its own global generators again."""
-        with seeds.GlobalsKept():
+        with GlobalsKept():
             self.restore(snapshot)
             yield
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
-from fastloader._base import seeds
 from fastloader._base.iteration import owned
 from fastloader._base.plain_data import same, weight
 from fastloader._position import evidence, generators, passes
 from fastloader._position.evidence import Keys
 from fastloader._position.passes import Pass
 from fastloader._position.trail import Anchor, Trail
+from spec_core.global_generators import get_globals
 
 _WEIGHT_PER_BATCH = 4096  # a heavier state is not copied after every batch
 _SIGHTINGS = 2  # the first batch may also shuffle; the second shows what any batch changes
@@ -128,11 +128,11 @@ class Reader:
             again = evidence.keys_of(current.skip())
             last = (anchor.recent or [])[-len(again) :] if again else None
             self.trial.failed |= again != last or not same(current.states(), anchor.states)
-        before = seeds.get_globals()
+        before = get_globals()
         for _ in range(_SIGHTINGS):
             self._read_ahead()
         if self.trial:
-            self.trial.drew_globals = not same(before, seeds.get_globals())
+            self.trial.drew_globals = not same(before, get_globals())
         # A sampler that stored its order has not drawn it again, as the next epoch expects.
         generators.set_states(self._parts, trail.settled or {}, only_from=unsettled)
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
-from fastloader._base import seeds
 from fastloader._base.loans import Loan
 from fastloader._base.plain_data import same
 from fastloader._position import evidence, generators, passes
@@ -22,6 +21,7 @@ from fastloader._position.passes import Pass
 from fastloader._position.progress import Cursor
 from fastloader._position.reader import Reader, Trial, warn_of_sampler
 from fastloader._position.trail import Anchor, Trail
+from spec_core.global_generators import GlobalsKept, set_globals
 
 Tasks: TypeAlias = Iterator[tuple[int, Any]]
 
@@ -49,7 +49,7 @@ def finish_pass(order: Order, draws: Draws, trail: Trail, seeded: bool) -> None:
     if unfinished is None:
         return
     source, kept = passes.source_of(order.sampler), _Kept(order, seeded)
-    with Loan() if seeded else seeds.GlobalsKept(), unheard(order.parts), suppress(Exception):
+    with Loan() if seeded else GlobalsKept(), unheard(order.parts), suppress(Exception):
         current = Pass(order.sampler)
         try:
             deque(islice(current.batches, unfinished.batches), 0)
@@ -90,7 +90,7 @@ class _Kept:
                 self._set_attributes()  # loading may have set a flag
         self._order.set_generators(self._snapshot.generators)
         if not self._seeded:  # then they were only borrowed
-            seeds.set_globals(self._snapshot.globals)
+            set_globals(self._snapshot.globals)
 
     def _set_attributes(self) -> None:
         for part, attributes in zip(self._order.parts, self._attributes, strict=True):

@@ -9,19 +9,21 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from spec_core.global_generators import GlobalsKept, get_globals
+
 _Value = TypeVar("_Value")
 
 
 @contextmanager
 def aside() -> Iterator[None]:
     """Turns gradients on, and puts the generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        with torch.random.fork_rng(_gpus()), torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with (
+        GlobalsKept(),
+        torch.random.fork_rng(_gpus()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def seeded(call: Callable[[], _Value]) -> _Value:
@@ -40,9 +42,9 @@ def draws(call: Callable[[], object]) -> bool:
 
 
 def _states() -> list[object]:
-    torchs = torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())
-    numpy = pickle.dumps(np.random.get_state(legacy=False))
-    return [random.getstate(), numpy, *(state.tolist() for state in torchs)]
+    python, numpy, cpu = get_globals()
+    torchs = cpu, *map(torch.cuda.get_rng_state, _gpus())
+    return [python, pickle.dumps(numpy), *(state.tolist() for state in torchs)]
 
 
 def _gpus() -> range:

@@ -23,7 +23,7 @@ class _Detaching(TorchFunctionMode):
 
 
 def copy_of(value: _Value, name: str, kept: Iterable[object] = ()) -> _Value:
-    """`deepcopy` but for `kept`. That alone refuses a tensor that is part of a graph."""
+    """A deep copy of all but `kept`. Unlike `deepcopy`, it takes a tensor from a graph."""
     try:
         with _Detaching():
             return copy.deepcopy(value, {id(part): part for part in kept})
